@@ -1,0 +1,62 @@
+"""The few hot operations. Each runs its plain definition unless `tuned()` is in force."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from types import ModuleType
+
+from torch import Tensor
+
+from headway.kernels import plain
+from headway.kernels.layout import Layout
+
+_forms: ContextVar[ModuleType] = ContextVar("kernel forms", default=plain)
+
+
+@contextmanager
+def tuned(enabled: bool = True) -> Iterator[None]:
+    """Use the Numba kernels in this block. They compile on first use and are cached on disk."""
+    forms = plain
+    if enabled:
+        from headway.kernels import cpu as forms  # type: ignore[no-redef]
+    token = _forms.set(forms)
+    try:
+        yield
+    finally:
+        _forms.reset(token)
+
+
+def compiled() -> bool:
+    """Whether the Numba kernels are in their cache, so that `tuned()` starts at once."""
+    from headway.kernels import rowwise
+
+    source = Path(rowwise.__file__).with_name("flash.py")
+    cached = Path(rowwise.rotate.stats.cache_path).glob("flash.attend_backward*.nbi")
+    return any(path.stat().st_mtime >= source.stat().st_mtime for path in cached)
+
+
+def rms_norm(x: Tensor, eps: float) -> Tensor:
+    return _forms.get().rms_norm(x, eps)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return _forms.get().rotate(x, cos, sin)
+
+
+def squared_relu(x: Tensor) -> Tensor:
+    return _forms.get().squared_relu(x)
+
+
+def dropout(x: Tensor, rate: float, residual: Tensor | None = None) -> Tensor:
+    return _forms.get().dropout(x, rate, residual)
+
+
+def packed_attention(
+    query: Tensor, key: Tensor, value: Tensor, queries: Layout, keys: Layout, causal: bool
+) -> Tensor:
+    return _forms.get().packed_attention(query, key, value, queries, keys, causal)
+
+
+def cross_entropy(logits: Tensor, targets: Tensor, gradient: bool) -> Tensor:
+    return _forms.get().cross_entropy(logits, targets, gradient)

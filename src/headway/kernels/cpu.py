@@ -1,0 +1,190 @@
+"""The operations of `plain` on Numba kernels, with their gradients.
+
+Kernels read raw memory, so each operation checks here that it has shapes and types they can
+take, and otherwise uses its plain form.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from headway.kernels import flash, plain, rowwise
+from headway.kernels.layout import Layout
+from headway.kernels.simd import LANES, Matrix
+
+_NOTHING = Matrix(0, 0, 0)
+_one_at_a_time = threading.Lock()  # Numba's portable thread pool aborts on concurrent calls
+
+
+def _fits(multiple: int, *tensors: Tensor) -> bool:
+    return all(
+        x.is_cpu and x.dtype in (torch.float32, torch.bfloat16) and x.shape[-1] % multiple == 0
+        for x in tensors
+    )
+
+
+def _launch(kernel: Callable[..., None], *arguments: Any) -> None:
+    """Call a kernel on torch's number of threads, giving it each tensor as `[first axis, rest]`."""
+    held = [_as_rows(x) if isinstance(x, Tensor) else x for x in arguments]
+    views = [
+        Matrix(x.data_ptr(), x.stride(0) * x.itemsize, x.itemsize) if isinstance(x, Tensor) else x
+        for x in held
+    ]
+    threads = torch.get_num_threads()
+    with _one_at_a_time:
+        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+        kernel(*views)
+    if torch.get_num_threads() != threads:  # starting Numba's pool resets OpenMP's count
+        torch.set_num_threads(threads)
+
+
+def _as_rows(x: Tensor) -> Tensor:
+    if x.is_contiguous() or x[0].is_contiguous():
+        return x
+    return x.contiguous()
+
+
+def _new_like(x: Tensor) -> Tensor:
+    return torch.empty_like(x, memory_format=torch.contiguous_format)
+
+
+def _shape(x: Tensor) -> tuple[int, int]:
+    return x.shape[0], x.numel() // x.shape[0]
+
+
+class _RMSNorm(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, eps: float) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.eps = eps
+        _launch(rowwise.rms_norm, x, out := _new_like(x), *_shape(x), x.shape[-1], eps)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        (x,) = ctx.saved_tensors
+        out = _new_like(x)
+        _launch(rowwise.rms_norm_backward, x, grad, out, *_shape(x), x.shape[-1], ctx.eps)
+        return out, None
+
+
+def rms_norm(x: Tensor, eps: float) -> Tensor:
+    if not _fits(LANES, x) or x.dim() < 2:
+        return plain.rms_norm(x, eps)
+    return _RMSNorm.apply(x, eps)
+
+
+class _Rotate(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
+        ctx.turn_back = cos, sin, -sign
+        _launch(rowwise.rotate, x, cos, sin, out := _new_like(x), *_shape(x), cos.shape[1], sign)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return _Rotate.apply(grad, *ctx.turn_back), None, None, None
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    if not _fits(LANES, x, cos, sin) or x.dim() != 3 or cos.shape != (len(x), x.shape[2] // 2):
+        return plain.rotate(x, cos, sin)
+    return _Rotate.apply(x, cos, sin, 1)
+
+
+class _SquaredReLU(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        _launch(rowwise.relu_times, x, x, out := _new_like(x), *_shape(x), 1.0)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        (x,) = ctx.saved_tensors
+        _launch(rowwise.relu_times, x, grad, out := _new_like(x), *_shape(x), 2.0)
+        return out
+
+
+def squared_relu(x: Tensor) -> Tensor:
+    return _SquaredReLU.apply(x) if _fits(LANES, x) and x.dim() > 1 else plain.squared_relu(x)
+
+
+class _Dropout(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, rate: float, residual: Tensor | None) -> Tensor:
+        ctx.dtype, ctx.draw = x.dtype, (rate, int(torch.randint(2**31, ())) if rate else 0)
+        out = _new_like(x if residual is None else residual)
+        addend = _NOTHING if residual is None else residual
+        _launch(rowwise.dropout, x, addend, out, *_shape(x), *ctx.draw)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor | None]:
+        out = grad.new_empty(grad.shape, dtype=ctx.dtype)
+        _launch(rowwise.dropout, grad, _NOTHING, out, *_shape(grad), *ctx.draw)
+        return out, None, grad if ctx.needs_input_grad[2] else None
+
+
+def dropout(x: Tensor, rate: float, residual: Tensor | None = None) -> Tensor:
+    if residual is None:
+        fits = rate > 0 and _fits(LANES, x)
+    else:
+        fits = _fits(LANES, x, residual) and residual.shape == x.shape
+    if not fits or x.dim() < 2:
+        return plain.dropout(x, rate, residual)
+    return _Dropout.apply(x, float(rate), residual)
+
+
+class _PackedAttention(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, queries: Layout, keys: Layout, causal: bool
+    ) -> Tensor:
+        tokens, heads, d_k = q.shape
+        threads = torch.get_num_threads()
+        scratch = torch.empty(threads, flash.scratch_floats(keys.longest, d_k), dtype=torch.float32)
+        out, log_sums = _new_like(q), scratch.new_empty(tokens, heads)
+        ctx.job = queries.offsets, keys.offsets, heads, d_k, causal, scratch, threads
+        ctx.save_for_backward(q, k, v, log_sums)
+        _launch(flash.attend, q, k, v, out, log_sums, *ctx.job)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        *inputs, log_sums = ctx.saved_tensors
+        grads = [_new_like(x) for x in inputs]
+        _launch(flash.attend_backward, *inputs, grad, log_sums, *grads, *ctx.job)
+        return *grads, None, None, None
+
+
+def packed_attention(
+    query: Tensor, key: Tensor, value: Tensor, queries: Layout, keys: Layout, causal: bool
+) -> Tensor:
+    fits = (
+        _fits(flash.BLOCK, query, key, value)
+        and (len(query), len(key)) == (queries.offsets[-1], keys.offsets[-1])
+        and key.shape == value.shape
+        and key.shape[1:] == query.shape[1:]
+        and len(queries.lengths) == len(keys.lengths)
+        and (queries is keys or not causal)
+    )
+    attend = _PackedAttention.apply if fits else plain.packed_attention
+    return attend(query, key, value, queries, keys, causal)
+
+
+def cross_entropy(logits: Tensor, targets: Tensor, gradient: bool) -> Tensor:
+    rows, vocabulary = logits.shape
+    fits = _fits(LANES, logits) and logits.is_contiguous() and targets.shape == (rows,)
+    if not fits or targets.max() >= vocabulary:
+        return plain.cross_entropy(logits, targets, gradient)
+    losses = torch.empty(rows, dtype=torch.float32)
+    _launch(
+        rowwise.cross_entropy, logits, targets.contiguous().numpy(), losses, vocabulary, gradient
+    )
+    return losses

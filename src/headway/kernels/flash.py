@@ -1,0 +1,243 @@
+"""Attention over packed sequences, a block of queries at a time, so scores stay in the CPU's cache.
+
+A job is one head of one sequence. Scores are laid out `[key, query]`: each lane of a vector then
+belongs to one query, and the softmax needs no sums across lanes. As in FlashAttention, the backward
+pass recomputes the weights from each query's log-sum-exp.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numba import njit, prange, typeof, types
+from numpy.typing import NDArray
+
+from headway.kernels.simd import (
+    LANES,
+    Matrix,
+    at,
+    count_from,
+    exp,
+    fill,
+    get,
+    helper,
+    if_less,
+    kernel,
+    load,
+    log,
+    maximum,
+    put,
+    store,
+    transposed,
+)
+
+BLOCK = 2 * LANES  # queries at a time
+Offsets = NDArray[np.int64]
+
+
+def _function(function: Callable[..., None]) -> Any:
+    """Compile once, for the annotated types, rather than again for each constant argument."""
+    known = {
+        Matrix: typeof(Matrix(0, 0, 0)),
+        int: types.int64,
+        float: types.float32,
+        bool: types.boolean,
+    }
+    *arguments, _ = function.__annotations__.values()
+    signature = tuple(known[argument] for argument in arguments)
+    return njit(signature, error_model="numpy", cache=True)(function)
+
+
+def scratch_floats(longest_keys: int, d_k: int) -> int:
+    """The working memory of one thread."""
+    keys = longest_keys + BLOCK
+    return 4 * keys * d_k + 2 * keys * BLOCK + 5 * BLOCK * d_k + BLOCK
+
+
+@helper
+def _carve(after: Matrix, rows: int, columns: int) -> Matrix:
+    """The fp32 matrix that begins where `rows` rows of `after` end."""
+    return Matrix(after.address + rows * after.row_bytes, 4 * columns, 4)
+
+
+@helper
+def _write(out: Matrix, row: int, column: int, left: Any, right: Any, keep: bool) -> None:
+    if keep:
+        left, right = left + load(out, row, column), right + load(out, row, column + LANES)
+    store(out, row, column, left)
+    store(out, row, column + LANES, right)
+
+
+@_function
+def _multiply(
+    a: Matrix, b: Matrix, out: Matrix, rows: int, depth: int, columns: int, keep: bool
+) -> None:
+    """out = a @ b, plus out if `keep`, in tiles of 4 x BLOCK that stay in registers."""
+    b, out = Matrix(b.address, b.row_bytes, 4), Matrix(out.address, out.row_bytes, 4)
+    for i in range(0, rows, 4):
+        for left in range(0, columns, BLOCK):
+            right = left + LANES
+            l0 = l1 = l2 = l3 = r0 = r1 = r2 = r3 = fill(0)
+            for k in range(depth):
+                b_left, b_right = load(b, k, left), load(b, k, right)
+                a0, a1, a2, a3 = get(a, i, k), get(a, i + 1, k), get(a, i + 2, k), get(a, i + 3, k)
+                l0, r0 = l0 + a0 * b_left, r0 + a0 * b_right
+                l1, r1 = l1 + a1 * b_left, r1 + a1 * b_right
+                l2, r2 = l2 + a2 * b_left, r2 + a2 * b_right
+                l3, r3 = l3 + a3 * b_left, r3 + a3 * b_right
+            _write(out, i, left, l0, r0, keep)
+            _write(out, i + 1, left, l1, r1, keep)
+            _write(out, i + 2, left, l2, r2, keep)
+            _write(out, i + 3, left, l3, r3, keep)
+
+
+@_function
+def _copy(source: Matrix, out: Matrix, rows: int, padded: int, columns: int, scale: float) -> None:
+    """out = source * scale, then zeros up to `padded` rows."""
+    for row in range(padded):
+        for column in range(0, columns, LANES):
+            store(out, row, column, load(source, row, column) * scale if row < rows else fill(0))
+
+
+@_function
+def _transpose(block: Matrix, out: Matrix, columns: int) -> None:
+    block, out = Matrix(block.address, block.row_bytes, 4), Matrix(out.address, 4 * BLOCK, 4)
+    for column in range(columns):
+        for row in range(BLOCK):
+            put(out, column, row, get(block, row, column))
+
+
+@_function
+def _score(
+    k: Matrix, q_t: Matrix, scores: Matrix, keys: int, d_k: int, first: int, causal: bool
+) -> None:
+    """Scores of a block whose first query is at `first`, with the future at minus infinity."""
+    _multiply(k, q_t, scores, keys, d_k, BLOCK, False)
+    for key in range(first, keys if causal else 0):
+        for lane in range(0, BLOCK, LANES):
+            hidden = if_less(count_from(first + lane), key, -math.inf, load(scores, key, lane))
+            store(scores, key, lane, hidden)
+
+
+@_function
+def _forward(
+    query: Matrix, key: Matrix, value: Matrix, out: Matrix, log_sums: Matrix,
+    queries: int, keys: int, d_k: int, causal: bool, scratch: Matrix,
+) -> None:  # fmt: skip
+    padded = (keys + 3) // 4 * 4
+    k = _carve(scratch, 0, d_k)
+    v = _carve(k, padded, d_k)
+    scores = _carve(v, padded, BLOCK)
+    q = _carve(scores, padded, d_k)
+    q_t = _carve(q, BLOCK, BLOCK)
+    stats = _carve(q_t, d_k, BLOCK)
+    _copy(key, k, keys, padded, d_k, 1.0)
+    _copy(value, v, keys, padded, d_k, 1.0)
+    for first in range(0, queries, BLOCK):
+        count = min(BLOCK, queries - first)
+        seen = first + count if causal else keys
+        _copy(at(query, first, 0), q, count, BLOCK, d_k, 1 / math.sqrt(d_k))
+        _transpose(q, q_t, d_k)
+        _score(k, q_t, scores, seen, d_k, first, causal)
+        for lane in range(0, count, LANES):
+            peak, total = fill(-math.inf), fill(0)
+            for row in range(seen):
+                peak = maximum(peak, load(scores, row, lane))
+            for row in range(seen):
+                weight = exp(load(scores, row, lane) - peak)
+                store(scores, row, lane, weight)
+                total += weight
+            store(stats, 0, lane, 1 / total)
+            store(stats, 1, lane, peak + log(total))
+        _multiply(transposed(scores), v, q, count, seen, d_k, False)
+        for row in range(count):
+            put(log_sums, first + row, 0, get(stats, 1, row))
+            for column in range(0, d_k, LANES):
+                store(out, first + row, column, load(q, row, column) * get(stats, 0, row))
+
+
+@_function
+def _backward(
+    query: Matrix, key: Matrix, value: Matrix, grad: Matrix, log_sums: Matrix,
+    query_grad: Matrix, key_grad: Matrix, value_grad: Matrix,
+    queries: int, keys: int, d_k: int, causal: bool, scratch: Matrix,
+) -> None:  # fmt: skip
+    padded, scale = (keys + 3) // 4 * 4, 1 / math.sqrt(d_k)
+    k = _carve(scratch, 0, d_k)
+    v = _carve(k, padded, d_k)
+    k_grad = _carve(v, padded, d_k)
+    v_grad = _carve(k_grad, padded, d_k)
+    weights = _carve(v_grad, padded, BLOCK)
+    score_grad = _carve(weights, padded, BLOCK)
+    q = _carve(score_grad, padded, d_k)
+    g = _carve(q, BLOCK, d_k)
+    block_t = _carve(g, BLOCK, BLOCK)
+    stats = _carve(block_t, d_k, BLOCK)
+    _copy(key, k, keys, padded, d_k, 1.0)
+    _copy(value, v, keys, padded, d_k, 1.0)
+    _copy(k, k_grad, 0, 2 * padded, d_k, 1.0)  # zeros v_grad too
+    for first in range(0, queries, BLOCK):
+        count = min(BLOCK, queries - first)
+        seen = first + count if causal else keys
+        _copy(at(query, first, 0), q, count, BLOCK, d_k, scale)
+        _copy(at(grad, first, 0), g, count, BLOCK, d_k, 1.0)
+        _transpose(q, block_t, d_k)
+        _score(k, block_t, weights, seen, d_k, first, causal)
+        _transpose(g, block_t, d_k)
+        _multiply(v, block_t, score_grad, seen, d_k, BLOCK, False)
+        for row in range(BLOCK):
+            put(stats, 0, row, get(log_sums, first + row, 0) if row < count else 0.0)
+        for lane in range(0, count, LANES):
+            log_sum, mean = load(stats, 0, lane), fill(0)
+            for row in range(seen):
+                weight = exp(load(weights, row, lane) - log_sum)
+                store(weights, row, lane, weight)
+                mean += weight * load(score_grad, row, lane)
+            for row in range(seen):
+                centred = load(score_grad, row, lane) - mean
+                store(score_grad, row, lane, centred * load(weights, row, lane))
+        _multiply(weights, g, v_grad, seen, count, d_k, True)
+        _multiply(score_grad, q, k_grad, seen, count, d_k, True)
+        _multiply(transposed(score_grad), k, q, count, seen, d_k, False)
+        _copy(q, at(query_grad, first, 0), count, count, d_k, scale)
+    _copy(k_grad, key_grad, keys, keys, d_k, 1.0)
+    _copy(v_grad, value_grad, keys, keys, d_k, 1.0)
+
+
+@kernel
+def attend(
+    query: Matrix, key: Matrix, value: Matrix, out: Matrix, log_sums: Matrix,
+    query_offsets: Offsets, key_offsets: Offsets, heads: int, d_k: int, causal: bool,
+    scratch: Matrix, threads: int,
+) -> None:  # fmt: skip
+    for thread in prange(threads):
+        for job in range(np.int64(thread), (len(query_offsets) - 1) * heads, threads):
+            sequence, head = divmod(job, heads)
+            q, k, column = query_offsets[sequence], key_offsets[sequence], head * d_k
+            _forward(
+                at(query, q, column), at(key, k, column), at(value, k, column),
+                at(out, q, column), at(log_sums, q, head),
+                query_offsets[sequence + 1] - q, key_offsets[sequence + 1] - k, d_k, causal,
+                at(scratch, np.int64(thread), 0),
+            )  # fmt: skip
+
+
+@kernel
+def attend_backward(
+    query: Matrix, key: Matrix, value: Matrix, grad: Matrix, log_sums: Matrix,
+    query_grad: Matrix, key_grad: Matrix, value_grad: Matrix,
+    query_offsets: Offsets, key_offsets: Offsets, heads: int, d_k: int, causal: bool,
+    scratch: Matrix, threads: int,
+) -> None:  # fmt: skip
+    for thread in prange(threads):
+        for job in range(np.int64(thread), (len(query_offsets) - 1) * heads, threads):
+            sequence, head = divmod(job, heads)
+            q, k, column = query_offsets[sequence], key_offsets[sequence], head * d_k
+            _backward(
+                at(query, q, column), at(key, k, column), at(value, k, column),
+                at(grad, q, column), at(log_sums, q, head),
+                at(query_grad, q, column), at(key_grad, k, column), at(value_grad, k, column),
+                query_offsets[sequence + 1] - q, key_offsets[sequence + 1] - k, d_k, causal,
+                at(scratch, np.int64(thread), 0),
+            )  # fmt: skip

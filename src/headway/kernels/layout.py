@@ -1,0 +1,47 @@
+"""Where sequences begin and end when they are laid end to end, without padding."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Layout:
+    def __init__(self, lengths: Sequence[int]) -> None:
+        self.lengths = np.asarray(lengths, dtype=np.int64)
+        self.offsets = np.concatenate([[0], self.lengths.cumsum()])
+        self.longest = int(self.lengths.max())
+        self.is_rectangle = self.longest * len(self.lengths) == int(self.offsets[-1])
+
+    @cached_property
+    def rows(self) -> Tensor:
+        """For each token, the sequence that it belongs to."""
+        return torch.from_numpy(np.repeat(np.arange(len(self.lengths)), self.lengths))
+
+    @cached_property
+    def columns(self) -> Tensor:
+        """For each token, its place within its sequence."""
+        starts = np.repeat(self.offsets[:-1], self.lengths)
+        return torch.from_numpy(np.arange(len(starts)) - starts)
+
+    def mask(self, device: torch.device) -> Tensor:
+        """`[sequences, longest]`, true at real tokens."""
+        return torch.from_numpy(np.arange(self.longest) < self.lengths[:, None]).to(device)
+
+    def pad(self, packed: Tensor) -> Tensor:
+        """`[tokens, ...]` to `[sequences, longest, ...]`, with zeros after each sequence."""
+        shape = (len(self.lengths), self.longest, *packed.shape[1:])
+        if self.is_rectangle:
+            return packed.view(shape)
+        flat = packed.new_zeros(shape).flatten(0, 1)
+        return flat.index_copy_(0, self._places.to(flat.device), packed).view(shape)
+
+    def unpad(self, padded: Tensor) -> Tensor:
+        flat = padded.flatten(0, 1)
+        return flat if self.is_rectangle else flat.index_select(0, self._places.to(flat.device))
+
+    @cached_property
+    def _places(self) -> Tensor:
+        return self.rows * self.longest + self.columns

@@ -1,0 +1,56 @@
+"""What each hot operation computes, in plain PyTorch. Tuned forms are tested against these."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from headway.kernels.layout import Layout
+
+
+def rms_norm(x: Tensor, eps: float) -> Tensor:
+    """x / sqrt(mean(x²) + eps), over the last axis."""
+    return F.rms_norm(x, x.shape[-1:], eps=eps)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn the pairs (i, i + d_k/2) of x `[..., heads, d_k]` by the angles `[..., d_k/2]`."""
+    first, second = x.chunk(2, dim=-1)
+    cos, sin = cos.unsqueeze(-2), sin.unsqueeze(-2)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
+
+
+def squared_relu(x: Tensor) -> Tensor:
+    positive = F.relu(x)
+    return positive * positive
+
+
+def dropout(x: Tensor, rate: float, residual: Tensor | None = None) -> Tensor:
+    """Dropout of x, added to `residual` if there is one."""
+    x = F.dropout(x, rate) if rate else x
+    return x if residual is None else residual + x
+
+
+def packed_attention(
+    query: Tensor, key: Tensor, value: Tensor, queries: Layout, keys: Layout, causal: bool
+) -> Tensor:
+    """Attention within each sequence, on `[tokens, heads, d_k]`."""
+    q = queries.pad(query).transpose(1, 2)  # [sequences, heads, longest, d_k]
+    k, v = keys.pad(key).transpose(1, 2), keys.pad(value).transpose(1, 2)
+    # Padding lies in the future, so the causal mask already hides it.
+    mask = None if causal or keys.is_rectangle else keys.mask(key.device)[:, None, None]
+    attended = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal)
+    return queries.unpad(attended.transpose(1, 2))
+
+
+def cross_entropy(logits: Tensor, targets: Tensor, gradient: bool) -> Tensor:
+    """Each row's loss, zero where the target is negative.
+
+    With `gradient`, the logits are overwritten by the loss's gradient: softmax minus one-hot.
+    """
+    counted, chosen = (targets >= 0)[:, None], targets.clamp(min=0)[:, None]
+    log_odds = logits.log_softmax(-1, dtype=torch.float32)
+    losses = -log_odds.gather(1, chosen) * counted
+    if gradient:
+        odds = logits.softmax(-1, dtype=torch.float32)
+        torch.mul(odds.scatter_add_(1, chosen, torch.full_like(losses, -1)), counted, out=logits)
+    return losses.squeeze(1)

@@ -1,0 +1,244 @@
+"""A vector of float32 lanes for Numba, and matrices addressed by pointer.
+
+Numba's auto-vectoriser gives up on reductions, bf16 and register tiles, so the kernels spell
+their vectors out. LLVM maps them to AVX-512, AVX2 or NEON registers.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from llvmlite import binding, ir
+from numba import njit, types
+from numba.core import cgutils, config
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+_FEATURES = config.CPU_FEATURES
+if _FEATURES is None:
+    _FEATURES = binding.get_host_cpu_features().flatten()
+LANES = 16 if "+avx512f" in _FEATURES else 8
+
+_FLOATS = ir.VectorType(ir.FloatType(), LANES)
+_WORDS = ir.VectorType(ir.IntType(32), LANES)
+_HALVES = ir.VectorType(ir.IntType(16), LANES)
+
+
+class Matrix(NamedTuple):
+    """A view of fp32 or bf16 memory. One compiled kernel serves both types and any stride."""
+
+    address: int
+    row_bytes: int
+    column_bytes: int  # 4 for fp32 and 2 for bf16, unless transposed
+
+
+class _VectorType(types.Type):
+    pass
+
+
+Vector = _VectorType("Vector")
+
+
+@register_model(_VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, _FLOATS)
+
+
+def _instruction(result: Any, *arguments: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Turn `emit(builder, *values)` into a function that kernels can call.
+
+    Scalars passed for a `Vector` fill every lane.
+    """
+
+    def decorate(emit: Callable[..., Any]) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            given = zip(cgutils.unpack_tuple(builder, values[0]), signature.args[0], strict=True)
+            cast = [_cast(context, builder, *a, to) for a, to in zip(given, arguments, strict=True)]
+            return emit(builder, *cast)
+
+        def signature(typing_context: Any, *given: Any) -> Any:
+            return result(types.StarArgTuple.from_types(given)), generate
+
+        signature.__doc__ = emit.__doc__
+        return intrinsic(signature)
+
+    return decorate
+
+
+def _cast(context: Any, builder: Any, value: Any, given: Any, wanted: Any) -> Any:
+    if wanted is Matrix:
+        return Matrix(*cgutils.unpack_tuple(builder, value))
+    if wanted != Vector or given == Vector:
+        return context.cast(builder, value, given, wanted)
+    return _fill(builder, context.cast(builder, value, given, types.float32), _FLOATS)
+
+
+def _fill(builder: Any, scalar: Any, vector_type: Any) -> Any:
+    empty = ir.Constant(vector_type, ir.Undefined)
+    first = builder.insert_element(empty, scalar, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, empty, _WORDS(0))
+
+
+def _call(builder: Any, name: str, result: Any, *values: Any, **flags: Any) -> Any:
+    signature = ir.FunctionType(result, [value.type for value in values])
+    function = cgutils.get_or_insert_function(builder.module, signature, f"{name}.v{LANES}f32")
+    return builder.call(function, values, **flags)
+
+
+def _define_operator(symbol: Any, instruction: str) -> None:
+    @type_callable(symbol)
+    def result_type(context: Any) -> Any:
+        return lambda left, right: Vector if Vector in (left, right) else None
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pair = [
+            _cast(context, builder, *a, Vector) for a in zip(values, signature.args, strict=True)
+        ]
+        return getattr(builder, instruction)(*pair, flags=["contract"])
+
+    for pair in (Vector, Vector), (Vector, types.Number), (types.Number, Vector):
+        lower_builtin(symbol, *pair)(generate)
+
+
+for _symbols, _name in [
+    ((operator.add, operator.iadd), "fadd"),
+    ((operator.sub, operator.isub), "fsub"),
+    ((operator.mul, operator.imul), "fmul"),
+    ((operator.truediv,), "fdiv"),
+]:
+    for _symbol in _symbols:
+        _define_operator(_symbol, _name)
+
+
+def _pointer(builder: Any, matrix: Matrix, row: Any, column: Any, pointee: Any) -> Any:
+    offset = builder.add(
+        builder.mul(row, matrix.row_bytes), builder.mul(column, matrix.column_bytes)
+    )
+    return builder.inttoptr(builder.add(matrix.address, offset), pointee.as_pointer())
+
+
+def _by_type(builder: Any, matrix: Matrix) -> Any:
+    return builder.if_else(builder.icmp_signed("==", matrix.column_bytes, ir.IntType(64)(2)))
+
+
+@_instruction(Vector, Matrix, types.int64, types.int64)
+def load(builder: Any, matrix: Matrix, row: Any, column: Any) -> Any:
+    """`matrix[row, column : column + LANES]`."""
+    result = cgutils.alloca_once(builder, _FLOATS)
+    with _by_type(builder, matrix) as (bf16, fp32):
+        with bf16:  # the upper half of a float32
+            halves = builder.load(_pointer(builder, matrix, row, column, _HALVES), align=2)
+            words = builder.shl(builder.zext(halves, _WORDS), _WORDS(16))
+            builder.store(builder.bitcast(words, _FLOATS), result)
+        with fp32:
+            floats = builder.load(_pointer(builder, matrix, row, column, _FLOATS), align=4)
+            builder.store(floats, result)
+    return builder.load(result)
+
+
+@_instruction(types.void, Matrix, types.int64, types.int64, Vector)
+def store(builder: Any, matrix: Matrix, row: Any, column: Any, vector: Any) -> None:
+    """`matrix[row, column : column + LANES] = vector`."""
+    with _by_type(builder, matrix) as (bf16, fp32):
+        with bf16:  # round to nearest; the NaN that arithmetic makes stays a NaN
+            words = builder.add(builder.bitcast(vector, _WORDS), _WORDS(0x8000))
+            halves = builder.trunc(builder.lshr(words, _WORDS(16)), _HALVES)
+            builder.store(halves, _pointer(builder, matrix, row, column, _HALVES), align=2)
+        with fp32:
+            builder.store(vector, _pointer(builder, matrix, row, column, _FLOATS), align=4)
+
+
+@_instruction(types.float32, Matrix, types.int64, types.int64)
+def get(builder: Any, matrix: Matrix, row: Any, column: Any) -> Any:
+    """`matrix[row, column]`, of an fp32 matrix."""
+    return builder.load(_pointer(builder, matrix, row, column, ir.FloatType()))
+
+
+@_instruction(types.void, Matrix, types.int64, types.int64, types.float32)
+def put(builder: Any, matrix: Matrix, row: Any, column: Any, value: Any) -> None:
+    """`matrix[row, column] = value`, of an fp32 matrix."""
+    builder.store(value, _pointer(builder, matrix, row, column, ir.FloatType()))
+
+
+@_instruction(Vector, Vector)
+def fill(builder: Any, value: Any) -> Any:
+    """`value` in every lane."""
+    return value
+
+
+@_instruction(Vector, Vector)
+def count_from(builder: Any, start: Any) -> Any:
+    """`start`, `start + 1`, ..."""
+    return builder.fadd(start, _FLOATS([float(lane) for lane in range(LANES)]))
+
+
+@_instruction(Vector, Vector, Vector, Vector, Vector)
+def if_less(builder: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
+    """`then if left < right else otherwise`, lane by lane."""
+    return builder.select(builder.fcmp_ordered("<", left, right), then, otherwise)
+
+
+@_instruction(types.float32, Vector)
+def sum_lanes(builder: Any, vector: Any) -> Any:
+    zero = ir.FloatType()(0)
+    return _call(builder, "llvm.vector.reduce.fadd", zero.type, zero, vector, fastmath=["reassoc"])
+
+
+@_instruction(types.float32, Vector)
+def max_lanes(builder: Any, vector: Any) -> Any:
+    return _call(builder, "llvm.vector.reduce.fmax", ir.FloatType(), vector)
+
+
+@_instruction(Vector, Vector)
+def log(builder: Any, vector: Any) -> Any:
+    return _call(builder, "llvm.log", _FLOATS, vector)
+
+
+@_instruction(Vector, Vector)
+def _round(builder: Any, vector: Any) -> Any:
+    return _call(builder, "llvm.rint", _FLOATS, vector)
+
+
+@_instruction(Vector, Vector)
+def _two_to_the(builder: Any, whole: Any) -> Any:
+    exponent = builder.add(builder.fptosi(whole, _WORDS), _WORDS(127))
+    return builder.bitcast(builder.shl(exponent, _WORDS(23)), _FLOATS)
+
+
+@_instruction(Vector, types.int32)
+def uniform(builder: Any, counter: Any) -> Any:
+    """Numbers in [0, 1) that depend only on `counter + lane`, by MurmurHash3's finaliser."""
+    bits = builder.add(_fill(builder, counter, _WORDS), _WORDS(list(range(LANES))))
+    for shift, multiplier in (16, 0x85EBCA6B), (13, 0xC2B2AE35):
+        bits = builder.mul(builder.xor(bits, builder.lshr(bits, _WORDS(shift))), _WORDS(multiplier))
+    return builder.fmul(builder.sitofp(builder.lshr(bits, _WORDS(8)), _FLOATS), _FLOATS(2.0**-24))
+
+
+helper = njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True)
+kernel = njit(error_model="numpy", parallel=True, nogil=True, cache=True)
+
+
+@helper
+def maximum(left: Any, right: Any) -> Any:
+    return if_less(left, right, right, left)
+
+
+@helper
+def exp(x: Any) -> Any:
+    """e^x to float32 rounding, for x up to 88. Zero below -60, well before slow denormals."""
+    power = _round(maximum(x, -60.0) * 1.4426950408889634)
+    r = x - power * 0.693359375 + power * 2.12194440e-4  # ln 2 in two parts keeps r exact
+    series = 1 + r * (1 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720))))))
+    return if_less(x, -60.0, 0.0, series * _two_to_the(power))
+
+
+@helper
+def at(matrix: Matrix, row: int, column: int) -> Matrix:
+    """`matrix[row:, column:]`."""
+    address = matrix.address + row * matrix.row_bytes + column * matrix.column_bytes
+    return Matrix(address, matrix.row_bytes, matrix.column_bytes)
+
+
+@helper
+def transposed(matrix: Matrix) -> Matrix:
+    return Matrix(matrix.address, matrix.column_bytes, matrix.row_bytes)

@@ -1,0 +1,113 @@
+"""Embeddings and a stack of layers: the encoder, or the decoder. Sections 3.1 and 3.4."""
+
+import math
+from typing import Any
+
+from torch import Tensor, nn
+
+from headway import kernels
+from headway.config import Config
+from headway.errors import OptionError
+from headway.nn.cache import Cache
+from headway.nn.layer import Layer
+from headway.nn.norms import make_norm
+from headway.nn.packed import Mask, Packed
+from headway.nn.positions import PositionalEncoding, positions_of, rotation_at
+
+
+class Stack(nn.Module):
+    def __init__(self, config: Config, num_layers: int, cross_attention: bool = False) -> None:
+        super().__init__()
+        self.config = config
+        self.embedding = nn.Embedding(config.vocab_size, config.d_model)
+        nn.init.normal_(self.embedding.weight, std=config.d_model**-0.5)  # size 1 once scaled
+        if config.positions != "rotary":
+            learned = config.positions == "learned"
+            self.positions = PositionalEncoding(config.d_model, config.max_len, learned=learned)
+        self.embedding_norm = make_norm(config) if config.embedding_norm else nn.Identity()
+        self.layers = nn.ModuleList(Layer(config, cross_attention) for _ in range(num_layers))
+        self.final_norm = make_norm(config) if config.norm_first else nn.Identity()
+
+    def forward(
+        self,
+        token_ids: Tensor | Packed,  # [batch, length]
+        mask: Mask = None,
+        causal: bool = False,
+        *,
+        memory: Tensor | None = None,
+        memory_mask: Mask = None,
+        cache: Cache | None = None,
+    ) -> Tensor:
+        """`[batch, length, d_model]`, or `[tokens, d_model]` for packed tokens."""
+        if isinstance(token_ids, Packed):
+            mask = token_ids if cache is None else cache.extend(token_ids)
+            token_ids = token_ids.ids
+        elif cache is not None:
+            raise OptionError("A cache needs packed tokens: pass Packed.of(token_ids).")
+
+        x = self.embedding(token_ids)
+        if self.config.scale_embeddings:
+            x = x * math.sqrt(self.config.d_model)
+        positions, rotation = positions_of(x, mask), None
+        if self.config.positions == "rotary":
+            rotation = rotation_at(positions, self.config)
+        else:
+            x = self.positions(x, positions)
+        x = kernels.dropout(self.embedding_norm(x), self.config.dropout if self.training else 0.0)
+
+        for index, layer in enumerate(self.layers):
+            x = layer(
+                x,
+                mask,
+                causal,
+                memory=memory,
+                memory_mask=memory_mask,
+                rotation=rotation,
+                cache=None if cache is None else cache.layer(index),
+            )
+        return self.final_norm(x)
+
+
+class _SizedStack(Stack):
+    """A stack built from sizes. Further keywords are fields of `Config`."""
+
+    cross_attention: bool
+
+    def __init__(
+        self,
+        num_layers: int,
+        d_model: int,
+        num_heads: int,
+        d_ff: int,
+        vocab_size: int,
+        max_len: int = 5000,
+        dropout: float = 0.0,
+        **settings: Any,
+    ) -> None:
+        sizes = {"d_model": d_model, "num_heads": num_heads, "d_ff": d_ff, "vocab_size": vocab_size}
+        config = Config(max_len=max_len, dropout=dropout, **sizes, **settings)
+        super().__init__(config, num_layers, self.cross_attention)
+
+
+class TransformerEncoder(_SizedStack):
+    """Every token sees every other."""
+
+    cross_attention = False
+
+
+class TransformerDecoder(_SizedStack):
+    """Each token sees those before it, and all of the encoder's `memory` if that is given."""
+
+    cross_attention = True
+
+    def forward(  # type: ignore[override]
+        self,
+        token_ids: Tensor | Packed,
+        memory: Tensor | None = None,
+        mask: Mask = None,
+        memory_mask: Mask = None,
+        cache: Cache | None = None,
+    ) -> Tensor:
+        return super().forward(
+            token_ids, mask, causal=True, memory=memory, memory_mask=memory_mask, cache=cache
+        )
