@@ -1,0 +1,33 @@
+"""The `headway` command."""
+
+import ctypes
+import gc
+import sys
+import time
+
+from headway.errors import HeadwayError, TrainingFailed
+
+STARTED = time.monotonic()  # --minutes covers the imports too
+
+
+def main() -> None:
+    _tune_process()
+    from headway.cli.commands import app
+
+    try:
+        app(prog_name="headway")
+    except HeadwayError as error:
+        print(f"headway: {error}", file=sys.stderr)
+        sys.exit(1 if isinstance(error, TrainingFailed) else 2)
+    finally:
+        gc.freeze()  # spares the interpreter a last walk through all of torch's objects
+
+
+def _tune_process() -> None:
+    """Settings for the whole process, which is why the library itself leaves them alone."""
+    gc.set_threshold(200_000)  # importing torch would otherwise set off hundreds of collections
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        # Keep freed memory, or each step pays to fault its tensors in again.
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt(trim_threshold, 1 << 29)
+        mallopt(mmap_threshold, 1 << 25)

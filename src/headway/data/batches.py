@@ -1,0 +1,123 @@
+"""Cutting a corpus into windows that fit the model, and packing windows into batches."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Protocol, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headway.data.corpus import Corpus
+from headway.kernels import Layout
+from headway.nn import Packed
+from headway.nn.transformer import IGNORE
+
+_SIZE_STEP = 64  # oneDNN compiles a product for each new shape, so batches come in few sizes
+
+
+@dataclass(frozen=True)
+class Batch:
+    tokens: Packed
+    labels: Tensor
+    count: int  # of labels that count
+
+    def to(self, device: torch.device) -> Self:
+        return replace(self, tokens=self.tokens.to(device), labels=self.labels.to(device))
+
+
+class Examples(Protocol):
+    """What the trainer needs of a task's data."""
+
+    tokens: int  # that a pass over all examples reads
+
+    def __len__(self) -> int: ...
+
+    def batches(self, chosen: np.ndarray, max_tokens: int, jitter: float) -> Iterator[Batch]:
+        """The chosen examples. `jitter`, from 0 to 1, is drawn anew for each epoch."""
+
+
+class _Windows:
+    """Windows of at most `length` targets. None crosses from one sequence into the next."""
+
+    def __init__(self, corpus: Corpus, length: int) -> None:
+        self.corpus, self.length, self.tokens = corpus, length, 0
+        self._ends = np.empty(corpus.sequences, np.min_scalar_type(-2 * len(corpus.tokens)))
+        for first in range(0, corpus.sequences, step := 1 << 20):  # in parts, to spare memory
+            targets = np.diff(corpus.offsets[first : first + step + 1]) - 1
+            self._ends[first : first + step] = counts = self._count(targets)
+            self.tokens += int(counts @ np.minimum(targets, length))
+        self._ends.cumsum(out=self._ends)
+
+    def __len__(self) -> int:
+        return int(self._ends[-1])
+
+    def _count(self, targets: np.ndarray) -> np.ndarray:
+        """How many windows a sequence with this many targets has."""
+        raise NotImplementedError
+
+    def _place(
+        self, number: np.ndarray, targets: np.ndarray, jitter: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Where a sequence's window of this number starts, and how many of its targets to skip."""
+        raise NotImplementedError
+
+    def batches(self, chosen: np.ndarray, max_tokens: int, jitter: float = 0) -> Iterator[Batch]:
+        sequence = np.searchsorted(self._ends, chosen.astype(self._ends.dtype), side="right")
+        offsets = self.corpus.offsets[sequence]
+        targets = self.corpus.offsets[sequence + 1] - offsets - 1
+        number = chosen - self._ends[sequence] + self._count(targets)
+        starts, skips = self._place(number, targets, jitter)
+        lengths = np.minimum(targets, self.length)
+        passes = (lengths.cumsum() - 1) // max_tokens
+        for rows in np.split(np.arange(len(chosen)), np.flatnonzero(np.diff(passes)) + 1):
+            yield self._pack((offsets + starts)[rows], lengths[rows], skips[rows])
+
+    def _pack(self, starts: np.ndarray, lengths: np.ndarray, skips: np.ndarray) -> Batch:
+        count = int((lengths - skips).sum())
+        if lengths.min() < lengths.max() and lengths.sum() > 4 * _SIZE_STEP:
+            # Filler repeats the start of the longest window, with no targets.
+            longest = lengths.argmax()
+            whole, part = divmod(-lengths.sum() % _SIZE_STEP, lengths[longest])
+            filler = np.array([lengths[longest]] * whole + [part] * bool(part), np.int64)
+            starts = np.append(starts, np.full_like(filler, starts[longest]))
+            lengths, skips = np.append(lengths, filler), np.append(skips, filler)
+        layout = Layout(lengths)
+        rows, columns = layout.rows.numpy(), layout.columns.numpy()
+        places = starts[rows] + columns
+        ids = self.corpus.tokens[places].astype(np.int64)
+        labels = self.corpus.tokens[places + 1].astype(np.int64)  # the inputs, moved by one
+        labels[columns < skips[rows]] = IGNORE
+        tokens = Packed(torch.from_numpy(ids), layout.columns, layout)
+        return Batch(tokens, torch.from_numpy(labels), count)
+
+
+class TrainingWindows(_Windows):
+    """Full windows that cover each sequence. Their edges move with each epoch's jitter."""
+
+    def _count(self, targets: np.ndarray) -> np.ndarray:
+        spare = targets > 4 * self.length  # room to move, where it adds little
+        return -(-targets // self.length) + spare
+
+    def _place(
+        self, number: np.ndarray, targets: np.ndarray, jitter: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        slack = np.minimum(self._count(targets) * self.length - targets, self.length)
+        starts = number * self.length - (slack * jitter).astype(np.int64)
+        return starts.clip(0, np.maximum(targets - self.length, 0)), np.zeros_like(starts)
+
+
+class ScoringWindows(_Windows):
+    """Overlapping windows. Each target counts once, with at least half a window before it."""
+
+    def _count(self, targets: np.ndarray) -> np.ndarray:
+        beyond = np.maximum(targets - self.length, 0)
+        return -(-beyond // (self.length // 2)) + (targets > 0)
+
+    def _place(
+        self, number: np.ndarray, targets: np.ndarray, jitter: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        stride = self.length // 2
+        starts = np.minimum(number * stride, np.maximum(targets - self.length, 0))
+        already_scored = np.where(number > 0, self.length + (number - 1) * stride, 0)
+        return starts, already_scored - starts

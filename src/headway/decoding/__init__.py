@@ -1,0 +1,1 @@
+"""Generation, in layers: logits to a token, tokens to a sequence, a sequence to text."""

@@ -1,0 +1,42 @@
+"""Turning a growing sequence of tokens into pieces of text that are safe to show."""
+
+from headway.decoding.loop import Sequence
+from headway.text.tokenizer import Tokenizer
+
+_LOOK_BACK = 6  # tokens: enough for the bytes of one character, and for the space before a word
+
+
+class TextStream:
+    """The pieces never split a character or show part of a stop string."""
+
+    def __init__(self, sequence: Sequence, tokenizer: Tokenizer, stops: list[str]) -> None:
+        self.sequence, self.tokenizer, self.stops = sequence, tokenizer, stops
+        # A token's text depends on those before it.
+        self.before = [i for i in sequence.prompt[-_LOOK_BACK:] if i != tokenizer.start_id]
+        self.decoded = 0  # generated tokens
+        self.held = ""
+
+    def read(self) -> str:
+        """The text that has become certain. A stop string finishes the sequence."""
+        text = self.held + self._decode_new()
+        if found := [place for stop in self.stops if (place := text.find(stop)) >= 0]:
+            self.sequence.finish_reason = "stop"
+            return text[: min(found)]
+        certain = len(text)
+        if not self.sequence.finish_reason:
+            for place in range(max(0, certain - max(map(len, self.stops), default=0)), certain):
+                if any(stop.startswith(text[place:]) for stop in self.stops):
+                    certain = place
+                    break
+        self.held = text[certain:]
+        return text[:certain]
+
+    def _decode_new(self) -> str:
+        new = self.sequence.generated[self.decoded :]
+        known = self.tokenizer.decode(self.before, special=True)
+        text = self.tokenizer.decode(self.before + new, special=True)
+        if text.endswith("\ufffd") and not self.sequence.finish_reason:
+            return ""  # the rest of a character's bytes may still come
+        self.before = (self.before + new)[-_LOOK_BACK:]
+        self.decoded += len(new)
+        return text[len(known) :]

@@ -1,0 +1,172 @@
+"""Every option, declared once. The command line and the Python keywords derive from these."""
+
+import difflib
+import math
+import numbers
+import os
+from collections.abc import Sequence
+from dataclasses import Field, dataclass, field, fields
+from typing import Any, Literal, Self, get_args, get_origin
+
+from headway.errors import OptionError
+
+Data = str | os.PathLike[str] | Sequence[str]  # a file, a folder, or texts
+
+
+def option(help: str, default: Any = None, **limits: float) -> Any:
+    """`None` means that Headway chooses. Limits are `least`, `above`, `most` and `below`."""
+    return field(default=default, metadata={"help": help, **limits})
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def kind_of(declared: Field[Any]) -> Any:
+    """The option's type, or the first of them."""
+    return bool if declared.type is bool else get_args(declared.type)[0]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    @classmethod
+    def of(cls, given: dict[str, Any]) -> Self:
+        names = [declared.name for declared in fields(cls)]
+        for name in given.keys() - names:
+            close = difflib.get_close_matches(name, names, n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"There are: {', '.join(names)}."
+            raise OptionError(f"There is no option {name!r} here. {hint}")
+        return cls(**{name: value for name, value in given.items() if value is not None})
+
+    def given(self) -> dict[str, Any]:
+        values = ((each, getattr(self, each.name)) for each in fields(self))
+        return {each.name: value for each, value in values if value is not each.default}
+
+    def __post_init__(self) -> None:
+        for declared in fields(self):
+            if (value := getattr(self, declared.name)) is not None:
+                object.__setattr__(self, declared.name, _checked(declared, value))
+
+
+_LIMITS = {
+    "least": ("at least", float.__ge__),
+    "above": ("above", float.__gt__),
+    "most": ("at most", float.__le__),
+    "below": ("below", float.__lt__),
+}
+
+
+def _checked(declared: Field[Any], value: Any) -> Any:
+    def require(holds: bool, wanted: str) -> None:
+        if not holds:
+            raise OptionError(f"{flag(declared.name)} must be {wanted}, not {value!r}.")
+
+    kind = kind_of(declared)
+    if get_origin(kind) is Literal:
+        require(value in get_args(kind), "one of " + ", ".join(get_args(kind)))
+    elif get_origin(kind) is list:
+        texts = list(value) if isinstance(value, list | tuple) else [value]
+        require(all(isinstance(text, str) and text for text in texts), "text that is not empty")
+        return texts
+    elif kind in (int, float):
+        wanted = numbers.Integral if kind is int else numbers.Real
+        is_number = isinstance(value, wanted) and not isinstance(value, bool)
+        require(is_number and math.isfinite(value), "a whole number" if kind is int else "a number")
+        for name, (words, compare) in _LIMITS.items():
+            if (limit := declared.metadata.get(name)) is not None:
+                require(compare(float(value), float(limit)), f"{words} {limit:,}")
+        return kind(value)
+    elif kind is bool:
+        require(isinstance(value, bool), "True or False")
+    elif isinstance(value, os.PathLike):
+        return os.fspath(value)
+    elif declared.type != Data | None:
+        require(isinstance(value, str), "text")
+    return value
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuntimeOptions(Options):
+    """Hardware"""
+
+    device: str | None = option("auto, cpu, cuda, cuda:N or mps.")
+    threads: int | None = option("CPU threads. By default, one a core.", least=1, most=1024)
+    precision: Literal["auto", "fp32", "bf16"] | None = option(
+        "auto multiplies in bf16 where the hardware has it."
+    )
+    quiet: bool = option("Print no progress or notes.", False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions(Options):
+    """Data"""
+
+    unit: Literal["line", "file"] | None = option("What one example of a text file is.")
+    encoding: str | None = option("The files' encoding. By default it is detected.")
+    format: Literal["text"] | None = option("Read the file as plain text, whatever its extension.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScratchOptions(Options):
+    """Model (by default, sized to the data and the budget)"""
+
+    style: Literal["modern", "classic"] | None = option("classic is the design of 2017.")
+    tokenizer: Literal["bpe", "char", "word"] | None = option("How text is cut into tokens.")
+    vocab_size: int | None = option("The most tokens in the vocabulary.", least=8, most=1 << 18)
+    layers: int | None = option("Number of layers.", least=1, most=256)
+    width: int | None = option("Size of each token's vector.", least=1, most=16384)
+    heads: int | None = option("Attention heads. They must divide the width.", least=1, most=256)
+    ffn: int | None = option("Width inside the feed-forward network.", least=1, most=65536)
+    context_length: int | None = option("Tokens that the model sees at once.", least=2, most=32768)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(Options):
+    """Training"""
+
+    base: Literal["scratch"] | None = option("What to start from.")
+    out: str | None = option("The model folder. By default, <data stem>-<task>.")
+    overwrite: bool = option("Replace an existing model, once the new one is whole.", False)
+    resume: bool = option("Go on from the last checkpoint, with its options.", False)
+    valid: Data | None = option("Validation data. By default it is held out from DATA.")
+    valid_fraction: float | None = option("Share held out; 0 trains on all.", least=0, below=1)
+    test: Data | None = option("Data to score once, at the end.")
+    epochs: float | None = option("Budget, in passes over the data.", above=0)
+    steps: int | None = option("Budget, in optimizer steps.", least=1)
+    minutes: float | None = option("Budget for the whole command.", above=0)
+    batch_size: int | None = option("Examples in an optimizer step.", least=1, most=1 << 20)
+    optimizer: Literal["auto", "adam", "adamw", "muon"] | None = option(
+        "auto is Muon, with AdamW for embeddings and vectors."
+    )
+    lr: float | None = option("Adam's peak rate. Muon's scales with it.", above=0)
+    warmup: float | None = option("Warm-up steps or, below 1, a share of the run.", least=0)
+    weight_decay: float | None = option(
+        "Each step shrinks weights by this times the rate.", least=0
+    )
+    dropout: float | None = option("Dropout rate.", least=0, below=1)
+    seed: int | None = option("Seeds the split, weights and order.", least=0, below=1 << 63)
+    eval_every: int | None = option("Steps between validations.", least=1)
+    save_every: int | None = option("Steps between checkpoints. By default, a minute's.", least=1)
+    log_every: int | None = option("Steps between lines of the log.", least=1)
+    patience: int | None = option("Stop after this many validations bring no gain.", least=1)
+    best_by: str | None = option("The validation metric that picks the model to keep.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodingOptions(Options):
+    """Decoding (by default, as the model folder says)"""
+
+    max_new_tokens: int | None = option("Stop after this many tokens.", least=1, most=1_000_000)
+    min_new_tokens: int | None = option("Do not end before this many.", least=0, most=1_000_000)
+    temperature: float | None = option("Higher is more random; 0 is greedy.", least=0)
+    top_k: int | None = option("Sample from the k likeliest tokens; 0 is all.", least=0)
+    top_p: float | None = option("Sample from the likeliest that add up to p.", above=0, most=1)
+    repetition_penalty: float | None = option("Above 1, discourage tokens already seen.", above=0)
+    stop: list[str] | None = option("End before this text. May be given several times.")
+    seed: int | None = option("Makes sampling repeatable.", least=0, below=1 << 63)
+    next_tokens: int | None = option("List the N likeliest next tokens instead.", least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions(RuntimeOptions, ScratchOptions, RunOptions, DataOptions):
+    pass

@@ -1,0 +1,110 @@
+"""Where and how arithmetic is done: device, precision and threads."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+
+import torch
+
+from headway.errors import OptionError
+from headway.options import RuntimeOptions
+
+_FEW_ROWS = 128  # below this, converting a weight to bf16 costs more than its product saves
+
+
+class Runtime:
+    def __init__(self, options: RuntimeOptions) -> None:
+        self.quiet, self.threads = options.quiet, options.threads
+        self.device = _device(options.device)
+        self.precision = options.precision or "auto"
+        self.bf16 = self.precision == "bf16" or (
+            self.precision == "auto" and _has_bf16(self.device)
+        )
+        self.dtype = torch.bfloat16 if self.bf16 else torch.float32
+        # Larger passes leave the CPU's cache and gain nothing.
+        self.tokens_at_once = 4096 if self.device.type == "cpu" else 32768
+
+    def __str__(self) -> str:
+        threads = self.threads or torch.get_num_threads()
+        place = f"{threads} CPU thread{'s' * (threads > 1)}"
+        return f"{place if self.device.type == 'cpu' else self.device}, {self.arithmetic}"
+
+    @property
+    def arithmetic(self) -> str:
+        return "bf16" if self.bf16 else "fp32"
+
+    def note(self, text: str) -> None:
+        if not self.quiet:
+            print(text, file=sys.stderr, flush=True)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Use our number of threads, and hand the caller's back afterwards."""
+        before = torch.get_num_threads()
+        changed = self.threads not in (None, before)
+        if changed:
+            torch.set_num_threads(self.threads or before)
+        try:
+            yield
+        finally:
+            if changed:
+                torch.set_num_threads(before)
+
+    @contextmanager
+    def own_random_state(self) -> Iterator[None]:
+        devices = [] if self.device.type == "cpu" else [self.device.index or 0]
+        with torch.random.fork_rng(devices, device_type=self.device.type if devices else "cuda"):
+            yield
+
+    def seed(self, seed: int) -> None:
+        """Only our device: seeding all that torch knows of would be too slow for every step."""
+        seed_with = (
+            torch.default_generator.manual_seed if self.device.type == "cpu" else torch.manual_seed
+        )
+        seed_with(seed)
+
+    def autocast(self, rows: int = _FEW_ROWS) -> torch.autocast:
+        """Multiply in our precision. Weights and the residual stream stay in fp32."""
+        enabled = self.bf16 and (rows >= _FEW_ROWS or self.precision == "bf16")
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=enabled)
+
+    def repays_tuning(self, operations: float) -> bool:
+        """Whether this much work is worth the seconds that the kernels take to compile, once."""
+        return self.device.type == "cpu" and operations > 2e12
+
+    @cached_property
+    def operations_a_second(self) -> float:
+        """Measured, on a matrix product of the size that small models have."""
+        rows = torch.ones(2048, 256, dtype=self.dtype, device=self.device)
+        weight, seconds = rows[:512], []
+        for _ in range(12):
+            start = time.perf_counter()
+            (rows @ weight.T)[0, 0].item()
+            seconds.append(time.perf_counter() - start)
+        return 2 * rows.numel() * len(weight) / sorted(seconds)[3]
+
+
+def _device(name: str | None) -> torch.device:
+    if name in (None, "auto", "cpu"):
+        return torch.device("cpu")
+    present = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    present += ["cuda"] * bool(present) + ["mps"] * torch.backends.mps.is_available()
+    if name not in present:
+        choices = ", ".join(["cpu", *present])
+        raise OptionError(f"--device {name} is not available. This machine has: {choices}.")
+    return torch.device(name)
+
+
+def _has_bf16(device: torch.device) -> bool:
+    """Emulated bf16 is slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    features = torch.cpu.get_capabilities()
+    return (
+        device.type == "cpu"
+        and torch.backends.mkldnn.is_available()
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and bool(features.get("avx512_bf16") or features.get("amx_bf16"))
+    )

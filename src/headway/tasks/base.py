@@ -1,0 +1,88 @@
+"""The contract between a task and the trainer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from headway.checkpoint.folder import Bundle
+from headway.config import Config
+from headway.data.batches import Batch, Examples
+from headway.nn import Transformer
+from headway.options import Data, DataOptions, TrainOptions
+from headway.runtime import Runtime
+from headway.text.tokenizer import Tokenizer
+
+Scores = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to train, with nothing left open."""
+
+    batch_size: int
+    steps: int  # unless --minutes ends the run sooner
+    expected_steps: int
+    expected_operations: float
+    optimizer: str
+    lr: float
+    warmup: float  # steps or, below 1, a share of the run
+    decay: float  # the share of the run over which the rate falls to zero
+    weight_decay: float
+    eval_every: int
+    log_every: int
+    patience: int
+    best_by: str
+    seed: int
+    tuned_kernels: bool = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    tokenizer: Tokenizer
+    recipe: Recipe
+    data: dict[str, Any]  # a summary without any of the text, for headway.json
+    generation: dict[str, Any]  # default decoding settings
+
+
+class Source(Protocol):
+    """Data that has been read through and found usable."""
+
+    digest: str
+
+
+class Task(Protocol):
+    name: str
+    higher_is_better: dict[str, bool]  # by metric; the first is the default for --best-by
+
+    def read(self, data: Data, options: DataOptions, like: dict[str, Any] | None = None) -> Any:
+        """A `Source`. Options that were left out follow `like`, the summary of training data."""
+
+    def prepare(
+        self,
+        source: Any,
+        options: TrainOptions,
+        folder: Path,
+        operations_left: Callable[[], float],
+        runtime: Runtime,
+    ) -> Plan:
+        """Encode the train, valid and test data into `folder`, and choose a model and recipe."""
+
+    def examples(self, folder: Path, split: str, config: Config) -> Examples | None:
+        """A split that `prepare` encoded, if there is one."""
+
+    def network(self, config: Config) -> Transformer:
+        """The network that training starts from."""
+
+    def loss(self, network: Transformer, batch: Batch) -> Tensor:
+        """The sum over the batch's targets, of which there are `batch.count`."""
+
+    def score(self, network: Transformer, examples: Any, runtime: Runtime) -> Scores: ...
+
+    def evaluate(
+        self, bundle: Bundle, data: Data, options: DataOptions, runtime: Runtime
+    ) -> dict[str, Any]:
+        """Read, encode and score."""

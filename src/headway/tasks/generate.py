@@ -1,0 +1,190 @@
+"""Predicting the next token of plain text."""
+
+import math
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headway import kernels
+from headway.checkpoint.folder import Bundle
+from headway.config import Config
+from headway.data.batches import Batch, ScoringWindows, TrainingWindows
+from headway.data.corpus import Corpus, CorpusWriter
+from headway.data.split import Split, default_fraction
+from headway.data.text import Text
+from headway.errors import DataError
+from headway.nn import Transformer
+from headway.options import Data, DataOptions, TrainOptions
+from headway.runtime import Runtime
+from headway.tasks import scratch
+from headway.tasks.base import Plan, Scores
+from headway.text.learn import learn_tokenizer
+
+
+class Generate:
+    name = "generate"
+    higher_is_better = dict.fromkeys(["loss", "perplexity", "bits_per_byte"], False)
+
+    def read(self, data: Data, options: DataOptions, like: dict[str, Any] | None = None) -> Text:
+        return Text(data, options, like["unit"] if like else None)
+
+    def prepare(
+        self,
+        source: Text,
+        options: TrainOptions,
+        folder: Path,
+        operations_left: Callable[[], float],
+        runtime: Runtime,
+    ) -> Plan:
+        others = {
+            split: self.read(data, options, {"unit": source.unit})
+            for split, data in {"valid": options.valid, "test": options.test}.items()
+            if data is not None
+        }
+        reading = scratch.plan_reading(options, source.bytes, operations_left())
+        fraction = 0.0 if "valid" in others else options.valid_fraction
+        if fraction is None:
+            fraction = default_fraction(source.bytes * reading.share)
+        split = Split(source, fraction, options.seed or 0)
+
+        sample = (piece.text for held, piece in split.pieces(reading.sample_share) if not held)
+        by_line = source.unit == "line"
+        tokenizer = learn_tokenizer(reading.tokenizer, sample, reading.vocab_size, by_line)
+        writers = {
+            name: CorpusWriter(folder / name, tokenizer, source.unit, name == "train")
+            for name in ("train", "valid", "test")
+        }
+        if source.bytes * reading.share > 20e6:
+            runtime.note(f"Tokenizing {_size(source.bytes * reading.share)} ...")
+        for held, piece in split.pieces(reading.share):
+            writers["valid" if held else "train"].add(piece)
+        for name, text in others.items():
+            for piece in text.pieces():
+                writers[name].add(piece)
+        corpora = {name: corpus for name, writer in writers.items() if (corpus := writer.finish())}
+        if "train" not in corpora:
+            raise DataError("Nothing is left to train on. Lower --valid-fraction.")
+
+        train, valid = corpora["train"], corpora.get("valid")
+        config, recipe = scratch.plan_model(
+            options, len(tokenizer), train, valid, operations_left()
+        )
+        _describe(source, reading, corpora, options, runtime)
+        summary = {
+            "unit": source.unit,
+            "examples": source.examples,
+            "bytes": source.bytes,
+            "tokenizer": reading.tokenizer,
+            "tokens": {name: corpus.targets for name, corpus in corpora.items()},
+        }
+        # A model of a few sentences can only recite them, and chance would spoil that.
+        recites = default_fraction(source.bytes) == 0
+        generation = {
+            **(
+                {"do_sample": False}
+                if recites
+                else {"do_sample": True, "temperature": 0.8, "top_k": 0}
+            ),
+            "max_new_tokens": max(256, config.max_len),
+            "suppress_tokens": sorted(
+                {tokenizer.pad_id, tokenizer.start_id, tokenizer.unknown_id} - {None}
+            ),
+        }
+        return Plan(config, tokenizer, recipe, summary, generation)
+
+    def examples(
+        self, folder: Path, split: str, config: Config
+    ) -> TrainingWindows | ScoringWindows | None:
+        if not Corpus.exists(folder / split):
+            return None
+        windows = TrainingWindows if split == "train" else ScoringWindows
+        return windows(Corpus(folder / split), config.max_len)
+
+    def network(self, config: Config) -> Transformer:
+        return scratch.initial_network(config)
+
+    def loss(self, network: Transformer, batch: Batch) -> Tensor:
+        return network.head.loss(network.hidden_states(batch.tokens), batch.labels)
+
+    @torch.no_grad()
+    def score(self, network: Transformer, examples: ScoringWindows, runtime: Runtime) -> Scores:
+        nats = 0.0
+        for first in range(0, len(examples), step := 1 << 14):
+            chosen = np.arange(first, min(first + step, len(examples)))
+            with runtime.autocast():
+                for batch in examples.batches(chosen, runtime.tokens_at_once):
+                    nats += self.loss(network, batch.to(runtime.device)).item()
+        corpus = examples.corpus
+        loss = nats / corpus.targets
+        return {
+            "loss": loss,
+            "perplexity": math.exp(min(loss, 700)),
+            "bits_per_byte": nats / math.log(2) / corpus.counts["bytes"],
+            "tokens": corpus.targets,
+            "bytes": corpus.counts["bytes"],
+            "unknown_tokens": corpus.counts["unknown"],
+        }
+
+    def evaluate(
+        self, bundle: Bundle, data: Data, options: DataOptions, runtime: Runtime
+    ) -> dict[str, Any]:
+        text, config = self.read(data, options, bundle.info["data"]), bundle.network.config
+        _note_skipped(text, runtime)
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            writer = CorpusWriter(Path(folder, "test"), bundle.tokenizer, text.unit, False)
+            for piece in text.pieces():
+                writer.add(piece)
+            if not (corpus := writer.finish()):
+                raise DataError("The model's tokenizer finds no tokens in this text.")
+            _note_unknown("the", corpus, runtime)
+            with kernels.tuned(runtime.repays_tuning(scratch.operations(config) * corpus.targets)):
+                scores = self.score(bundle.network, ScoringWindows(corpus, config.max_len), runtime)
+        return {"examples": text.examples, **scores, "unit": text.unit}
+
+
+def _describe(
+    source: Text,
+    reading: scratch.Reading,
+    corpora: dict[str, Corpus],
+    options: TrainOptions,
+    runtime: Runtime,
+) -> None:
+    counts = ", ".join(f"{corpus.targets:,} {name}" for name, corpus in corpora.items())
+    examples = f"{source.examples:,} {source.unit}{'s' * (source.examples > 1)}"
+    runtime.note(f"Data: {_size(source.bytes)} in {examples}; {reading.tokenizer} tokens: {counts}")
+    _note_skipped(source, runtime)
+    if reading.share < 1:
+        runtime.note(
+            f"The budget cannot cover all the text, so {_size(corpora['train'].counts['bytes'])} "
+            "from all through it is used. --epochs 1 reads everything."
+        )
+    if "valid" not in corpora:
+        why = "as asked" if options.valid_fraction == 0 else "as the data is too small to split"
+        runtime.note(f"Nothing was held out, {why}: all of it is trained on and nothing is scored.")
+    for name, corpus in corpora.items():
+        _note_unknown(f"the {name}", corpus, runtime)
+
+
+def _note_skipped(text: Text, runtime: Runtime) -> None:
+    if text.skipped:
+        runtime.note(f"Files skipped as not text: {len(text.skipped):,}, such as {text.skipped[0]}")
+
+
+def _note_unknown(which: str, corpus: Corpus, runtime: Runtime) -> None:
+    if unknown := corpus.counts["unknown"]:
+        runtime.note(
+            f"{unknown:,} of {which} tokens ({unknown / corpus.targets:.1%}) are outside the "
+            "vocabulary. They count as [UNK], which flatters scores."
+        )
+
+
+def _size(count: float) -> str:
+    for unit, size in ("GB", 1e9), ("MB", 1e6), ("kB", 1e3):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count:.0f} bytes"

@@ -1,0 +1,122 @@
+"""The folder in which a run keeps its encoded data and its state, until the model is saved."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from headway.checkpoint import files
+from headway.checkpoint.folder import FORMAT_VERSION
+from headway.config import Config
+from headway.errors import ModelError
+from headway.tasks.base import Plan, Recipe
+from headway.text.tokenizer import Tokenizer
+
+
+class Checkpoint:
+    """It lies beside the model folder, not in it, because it holds the data and local paths."""
+
+    def __init__(self, out: Path) -> None:
+        named = out if out.name not in ("", "..") else out.resolve()
+        self.folder = named.with_name(named.name + ".checkpoint")
+        self.data, self.model = self.folder / "data", self.folder / "model"
+        self._run, self._state = self.folder / "run.json", self.folder / "state.safetensors"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other runs out. The folder goes afterwards, if it has nothing to resume or use."""
+        path = self.folder / "headway.lock"
+        with files.explaining_failure(self.folder):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            if not any(self.folder.glob("headway.*")) and any(self.folder.iterdir()):
+                raise ModelError(
+                    f"{self.folder} is in the way of checkpoints. Choose another --out."
+                )
+            (self.folder / "headway.txt").write_text(_ABOUT)
+            try:
+                (lock := FileLock(path)).acquire(timeout=0)
+            except Timeout:
+                raise ModelError(
+                    f"Another run is using {self.folder}. Choose another --out."
+                ) from None
+        try:
+            yield
+        finally:
+            if spent := not self.has_state and not self.model.exists():
+                self.clear()
+            lock.release()
+            if spent:
+                with suppress(OSError):
+                    path.unlink(missing_ok=True)
+                    (self.folder / "headway.txt").unlink()
+                    self.folder.rmdir()
+
+    @property
+    def has_state(self) -> bool:
+        return self._state.exists()
+
+    @property
+    def has_run(self) -> bool:
+        return self._run.exists()
+
+    def clear(self) -> None:
+        for path in self._state, self._run, *self.folder.glob("*.partial"):
+            path.unlink(missing_ok=True)
+        for folder in self.data, self.model:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def save_run(self, plan: Plan, request: dict[str, Any]) -> None:
+        """What was asked for and planned. From here on, the run can be resumed."""
+        run = {
+            "format_version": FORMAT_VERSION,
+            "request": request,
+            "config": asdict(plan.config),
+            "recipe": asdict(plan.recipe),
+            "data": plan.data,
+            "generation": plan.generation,
+            "tokenizer": plan.tokenizer.core.to_str(),
+            "tokenizer_settings": plan.tokenizer.settings(),
+        }
+        for path in self.data.iterdir():
+            files.flush(path)
+        files.replace_file(self._run, lambda path: files.write_json(path, run))
+
+    def load_run(self) -> tuple[Plan, dict[str, Any]]:
+        with self.reading():
+            run = files.read_json(self._run)
+            if run["format_version"] > FORMAT_VERSION:
+                raise ModelError(f"{self.folder} was written by a newer Headway. Upgrade.")
+            tokenizer = Tokenizer.parse(run["tokenizer"], run["tokenizer_settings"])
+            config, recipe = Config(**run["config"]), Recipe(**run["recipe"])
+            return Plan(config, tokenizer, recipe, run["data"], run["generation"]), run["request"]
+
+    def save_state(self, tensors: dict[str, Tensor], numbers: dict[str, Any]) -> None:
+        metadata = {"state": json.dumps(numbers)}
+        files.replace_file(self._state, lambda path: save_file(tensors, path, metadata))
+
+    def load_state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        with self.reading(), safe_open(self._state, "pt") as file:
+            tensors = {name: file.get_tensor(name).clone() for name in file.offset_keys()}
+            return tensors, json.loads(file.metadata()["state"])
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        try:
+            yield
+        except ModelError:
+            raise
+        except Exception as error:  # `tokenizers` raises nothing narrower
+            raise ModelError(
+                f"{self.folder} is damaged ({error}). Start afresh: --overwrite without --resume."
+            ) from error
+
+
+_ABOUT = "An unfinished Headway run keeps its state here. Continue it with --resume.\n"

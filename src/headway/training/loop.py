@@ -1,0 +1,208 @@
+"""The training loop."""
+
+import math
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from headway.data.batches import Examples
+from headway.nn import Transformer
+from headway.runtime import Runtime
+from headway.tasks.base import Recipe, Scores, Task
+from headway.training.checkpoints import Checkpoint
+from headway.training.optimizers import Optimizer
+from headway.training.progress import Progress, scores_line
+from headway.training.schedule import Clock, Order, Pace, learning_rate
+
+_MAX_GRADIENT_NORM = 1.0
+_SECONDS_BETWEEN_SAVES = 60
+_BAD_STEPS_TO_DIVERGE = 5
+
+
+@dataclass
+class State:
+    """With the tensors, all that a resumed run needs."""
+
+    step: int = 0
+    progress: float = 0.0  # through the budget, from 0 to 1
+    seconds: float = 0.0
+    first_loss: float = math.inf
+    bad_steps: int = 0
+    unlogged: list[float] = field(default_factory=list)  # losses since the last line of the log
+    history: list[dict[str, Any]] = field(default_factory=list)
+    kept_step: int = 0  # of the best weights; 0 while there are none
+    kept_loss: float = math.inf  # their training loss, which decides until there is a validation
+    kept_scores: Scores | None = None
+    validations_without_gain: int = 0
+
+
+class Trainer:
+    def __init__(
+        self,
+        network: Transformer,
+        task: Task,
+        splits: dict[str, Examples],
+        recipe: Recipe,
+        runtime: Runtime,
+        clock: Clock,
+    ) -> None:
+        self.network, self.task, self.splits = network, task, splits
+        self.recipe, self.runtime, self.clock = recipe, runtime, clock
+        self.optimizer = Optimizer(network, recipe.optimizer, recipe.weight_decay, runtime.dtype)
+        self.order = Order(len(splits["train"]), recipe)
+        self.state = State()
+        self.kept: dict[str, Tensor] = {}
+
+    def run(self, checkpoint: Checkpoint, save_every: int | None, display: Progress) -> str:
+        """Train. Returns how it ended: finished, stopped early, interrupted or diverged."""
+        state, recipe = self.state, self.recipe
+        scored = sum(examples.tokens for name, examples in self.splits.items() if name != "train")
+        weights = sum(weight.numel() for weight in self.network.parameters())
+        pace = Pace(self.clock, recipe.steps, state.progress, scored, weights)
+        saved_at = time.monotonic()
+        with _deferring_ctrl_c() as ctrl_c:
+            while state.progress < 1:
+                loss, tokens = self.step(learning_rate(recipe, state.step, state.progress))
+                if self._diverged(loss):
+                    return "diverged"
+                state.step += 1
+                state.unlogged.append(loss)
+                state.progress = pace.advance(state.step, tokens)
+
+                last = state.progress >= 1
+                log = last or state.step % recipe.log_every == 0
+                recent = state.unlogged if log else state.unlogged[-20:]
+                mean = sum(recent) / len(recent)
+                display.update(state.step, state.progress, mean, pace.rate, pace.left, log)
+                if log:
+                    self._log(mean)
+                if "valid" in self.splits and (last or state.step % recipe.eval_every == 0):
+                    scores = self.validate()
+                    display.say(f"step {state.step:,}  validation {scores_line(scores)}")
+                    if state.validations_without_gain >= recipe.patience and not last:
+                        return "stopped early"
+                if last:
+                    break
+
+                overdue = time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES
+                if ctrl_c.is_set() or (state.step % save_every == 0 if save_every else overdue):
+                    self.save(checkpoint)
+                    saved_at = time.monotonic()
+                if ctrl_c.is_set():
+                    return "interrupted"
+        return "finished"
+
+    def step(self, lr: float) -> tuple[float, int]:
+        """One optimizer step, in as many passes as memory needs. Returns its loss and targets."""
+        train, runtime = self.splits["train"], self.runtime
+        runtime.seed(self.recipe.seed + 1_000_003 * (self.state.step + 1))  # so dropout resumes too
+        batches = [
+            batch
+            for chosen, jitter in self.order.at(self.state.step)
+            for batch in train.batches(chosen, runtime.tokens_at_once, jitter)
+        ]
+        count = sum(batch.count for batch in batches)  # of the whole step, however it is split
+        total = torch.zeros((), device=runtime.device)
+        for batch in batches:
+            with runtime.autocast():
+                loss = self.task.loss(self.network, batch.to(runtime.device)) / count
+            loss.backward()
+            total += loss.detach()
+        norm = nn.utils.clip_grad_norm_(self.optimizer.weights.values(), _MAX_GRADIENT_NORM)
+        if not norm.isfinite():
+            return math.nan, count
+        self.optimizer.step(lr)
+        return total.item(), count
+
+    def score(self, split: str) -> Scores:
+        scores = self.task.score(self.network.eval(), self.splits[split], self.runtime)
+        self.network.train()
+        return scores
+
+    def validate(self) -> Scores:
+        state, metric = self.state, self.recipe.best_by
+        scores = self.score("valid")
+        state.history.append({"step": state.step, **{f"valid_{k}": v for k, v in scores.items()}})
+        gain = scores[metric] - state.kept_scores[metric] if state.kept_scores else None
+        better = gain is None or (gain > 0 if self.task.higher_is_better[metric] else gain < 0)
+        state.validations_without_gain += 1
+        if better and scores["loss"] < self._bad_loss:
+            self._keep()
+            state.kept_scores, state.validations_without_gain = scores, 0
+        return scores
+
+    def use_kept_weights(self) -> None:
+        self.network.load_state_dict(self.kept, strict=False)
+
+    def _log(self, loss: float) -> None:
+        state = self.state
+        epoch = state.step * self.recipe.batch_size / len(self.splits["train"])
+        record = {"step": state.step, "epoch": round(epoch, 3), "loss": loss}
+        state.history.append(record | {"seconds": round(self.clock.spent, 2)})
+        state.unlogged = []
+        if state.kept_scores is None and loss < min(state.kept_loss, state.first_loss):
+            self._keep()
+            state.kept_loss = loss
+
+    def _keep(self) -> None:
+        weights = self.optimizer.weights.items()
+        self.kept = {name: weight.detach().to("cpu", copy=True) for name, weight in weights}
+        self.state.kept_step = self.state.step
+
+    @property
+    def _bad_loss(self) -> float:
+        """Far above the first loss, where the model had learned nothing."""
+        return 2 * self.state.first_loss + 3
+
+    def _diverged(self, loss: float) -> bool:
+        state = self.state
+        if state.step == 0:
+            state.first_loss = loss
+        state.bad_steps = state.bad_steps + 1 if loss > self._bad_loss else 0
+        return not math.isfinite(loss) or state.bad_steps >= _BAD_STEPS_TO_DIVERGE
+
+    def _tensors(self) -> dict[str, Tensor]:
+        weights = {f"weights.{name}": w.detach() for name, w in self.optimizer.weights.items()}
+        return weights | {f"optimizer.{name}": x for name, x in self.optimizer.state.items()}
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        self.state.seconds = self.clock.spent
+        kept = {f"kept.{name}": weight for name, weight in self.kept.items()}
+        checkpoint.save_state(self._tensors() | kept, asdict(self.state))
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        tensors, numbers = checkpoint.load_state()
+        with checkpoint.reading():
+            self.state = State(**numbers)
+            for name, tensor in self._tensors().items():
+                tensor.copy_(tensors[name])
+            if self.state.kept_step:
+                self.kept = {name: tensors[f"kept.{name}"] for name in self.optimizer.weights}
+        self.clock.started -= self.state.seconds
+
+
+@contextmanager
+def _deferring_ctrl_c() -> Iterator[threading.Event]:
+    """The first Ctrl-C sets the event, so that the step can finish. A second one interrupts."""
+    pressed = threading.Event()
+    if threading.current_thread() is not threading.main_thread():
+        yield pressed
+        return
+
+    def note_press(*details: Any) -> None:
+        if pressed.is_set():
+            raise KeyboardInterrupt
+        pressed.set()
+
+    before = signal.signal(signal.SIGINT, note_press)
+    try:
+        yield pressed
+    finally:
+        signal.signal(signal.SIGINT, before)
