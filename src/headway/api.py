@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, overload
 
@@ -26,6 +27,7 @@ class Model:
         self.folder = folder
         self.network: Transformer = bundle.network.to(runtime.device)
         self.tokenizer: Tokenizer = bundle.tokenizer
+        self._scored_weights = self._checksums()
 
     def __repr__(self) -> str:
         return f"<headway.Model {self._bundle.info['task']} from {str(self.folder)!r}>"
@@ -36,7 +38,7 @@ class Model:
         return self._bundle.info["metrics"]
 
     @overload
-    def generate(self, text: str = "", **options: Any) -> Generation: ...  # type: ignore[overload-overlap]
+    def generate(self, text: str = "", **options: Any) -> Generation: ...
     @overload
     def generate(self, text: Iterable[str], **options: Any) -> list[Generation]: ...
     def generate(self, text: Any = "", **options: Any) -> Generation | list[Generation]:
@@ -76,7 +78,13 @@ class Model:
     def save(self, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Write a model folder, as after a training loop of your own."""
         check_destination(path := Path(folder).expanduser(), overwrite)
-        save_folder(self._bundle, path)
+        info = self._bundle.info
+        if self._checksums() != self._scored_weights:  # the stored scores are of other weights
+            info = info | {"metrics": {}, "outcome": "changed by hand"}
+        save_folder(replace(self._bundle, info=info), path)
+
+    def _checksums(self) -> list[float]:
+        return [weight.detach().sum().item() for weight in self.network.parameters()]
 
     def _generator(self, options: dict[str, Any]) -> Generator:
         return Generator(self._bundle, DecodingOptions.of(options), self._runtime)

@@ -8,6 +8,7 @@ from functools import cached_property
 
 import torch
 
+from headway import kernels
 from headway.errors import OptionError
 from headway.options import RuntimeOptions
 
@@ -70,12 +71,19 @@ class Runtime:
         enabled = self.bf16 and (rows >= _FEW_ROWS or self.precision == "bf16")
         return torch.autocast(self.device.type, torch.bfloat16, enabled=enabled)
 
-    def repays_tuning(self, operations: float) -> bool:
-        """Whether this much work is worth the seconds that the kernels take to compile, once."""
-        return self.device.type == "cpu" and operations > 2e12
+    def has_time_to_tune(self, seconds: float) -> bool:
+        """The CPU kernels take about ten seconds to compile, once, and under one to load."""
+        return self.device.type == "cpu" and (seconds > 30 or (seconds > 3 and kernels.compiled()))
+
+    def repays_tuning(self, operations: float, cheap_to_start: bool = False) -> bool:
+        return self.device.type == "cpu" and operations > (1e11 if cheap_to_start else 2e12)
+
+    def training_rate(self, tuned: bool) -> float:
+        """Operations a second over whole steps, which reach only a share of a product's rate."""
+        return self._product_rate * (0.45 if tuned else 0.25)
 
     @cached_property
-    def operations_a_second(self) -> float:
+    def _product_rate(self) -> float:
         """Measured, on a matrix product of the size that small models have."""
         rows = torch.ones(2048, 256, dtype=self.dtype, device=self.device)
         weight, seconds = rows[:512], []

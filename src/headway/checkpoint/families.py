@@ -32,7 +32,7 @@ class Family:
         return [name.format(*numbers) for name in self.names.get(pattern, [pattern])]
 
     def export(self, weights: Weights, config: Config) -> Weights:
-        stored = {}
+        stored: Weights = {}
         for name, tensor in weights.items():
             names = self.stored_names(name)
             parts = self.convert(name, tensor.detach().cpu(), config).chunk(len(names))

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -49,6 +50,8 @@ def check_destination(folder: Path, overwrite: bool) -> None:
         return
     if not folder.is_dir():
         raise ModelError(f"{folder} exists and is a file. Choose another --out.")
+    if not os.access(folder, os.W_OK):
+        raise ModelError(f"Cannot write to {folder}. Choose another --out.")
     present = files.visible_files(folder)
     if present and not overwrite:
         what = "holds a model" if holds_model(folder) else "exists and is not empty"

@@ -85,8 +85,7 @@ class _Windows:
         layout = Layout(lengths)
         rows, columns = layout.rows.numpy(), layout.columns.numpy()
         places = starts[rows] + columns
-        ids = self.corpus.tokens[places].astype(np.int64)
-        labels = self.corpus.tokens[places + 1].astype(np.int64)  # the inputs, moved by one
+        ids, labels = self.corpus.read(np.stack([places, places + 1]))  # labels are moved by one
         labels[columns < skips[rows]] = IGNORE
         tokens = Packed(torch.from_numpy(ids), layout.columns, layout)
         return Batch(tokens, torch.from_numpy(labels), count)

@@ -1,5 +1,6 @@
 """Tokenized text on disk: written in a stream, read through a memory map."""
 
+import mmap
 from itertools import chain
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from headway.text.tokenizer import Tokenizer
 
 _CHARACTERS_AT_ONCE = 1 << 19
 _PIECES_AT_ONCE = 4096
+_MAPPED_BYTES = 1 << 26
 
 
 class Corpus:
@@ -18,10 +20,18 @@ class Corpus:
 
     def __init__(self, path: Path) -> None:
         self.counts = read_json(path.with_suffix(".json"))
-        self.tokens = np.asarray(np.memmap(path.with_suffix(".tokens"), self.counts["type"], "r"))
+        with path.with_suffix(".tokens").open("rb") as file:
+            self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self.tokens = np.frombuffer(self._map, self.counts["type"])
         self.offsets = np.asarray(np.memmap(path.with_suffix(".offsets"), np.int64, "r"))
         self.sequences = len(self.offsets) - 1
         self.targets = len(self.tokens) - self.sequences
+
+    def read(self, places: np.ndarray) -> np.ndarray:
+        tokens = self.tokens[places].astype(np.int64)
+        if len(self._map) > _MAPPED_BYTES and hasattr(mmap, "MADV_DONTNEED"):
+            self._map.madvise(mmap.MADV_DONTNEED)  # or in time the whole file counts as our memory
+        return tokens
 
     @staticmethod
     def exists(path: Path) -> bool:

@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, TextIO
+from typing import Any, TextIO
 
 import chardet
 
@@ -90,7 +90,7 @@ class TextFile:
                 ) from None
 
     @contextmanager
-    def _open_bytes(self) -> Iterator[IO[bytes]]:
+    def _open_bytes(self) -> Iterator[Any]:
         if isinstance(self.source, bytes):
             yield io.BytesIO(self.source)
             return

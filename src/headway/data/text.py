@@ -4,7 +4,7 @@ import hashlib
 import io
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TextIO
 
 from headway.data.files import TextFile, find_files
@@ -34,7 +34,7 @@ class Text:
 
     def __init__(self, data: Data, options: DataOptions, usual_unit: str | None = None) -> None:
         self.skipped: list[str] = []  # binary files in a folder
-        self.documents: list[TextFile] | list[str]
+        self.documents: Sequence[TextFile | str]
         if isinstance(data, str | os.PathLike):
             self.documents, self.skipped = find_files(data, options)
             self.unit = options.unit or usual_unit or "file"
@@ -59,6 +59,7 @@ class Text:
             self.lengths.append(length if filled else 0)
             self.examples += filled and not self._by_line
         self.digest = digest.hexdigest()
+        self.summary = {"unit": self.unit, "examples": self.examples, "bytes": self.bytes}
         if not self.examples:
             raise DataError(f"{name} is empty: there is no text in it.")
 

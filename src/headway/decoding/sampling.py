@@ -39,7 +39,8 @@ class Sampling:
             if options.max_new_tokens:
                 raise OptionError("--min-new-tokens must not be above --max-new-tokens.")
             settings["max_new_tokens"] = least
-        return cls(**settings | {"suppress_tokens": tuple(stored.get("suppress_tokens") or ())})
+        settings["suppress_tokens"] = tuple(settings.get("suppress_tokens", ()))
+        return cls(**settings)
 
 
 def penalize_repeats(logits: Tensor, seen: set[int], penalty: float) -> None:

@@ -1,15 +1,15 @@
 """Where sequences begin and end when they are laid end to end, without padding."""
 
-from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 
 class Layout:
-    def __init__(self, lengths: Sequence[int]) -> None:
+    def __init__(self, lengths: ArrayLike) -> None:
         self.lengths = np.asarray(lengths, dtype=np.int64)
         self.offsets = np.concatenate([[0], self.lengths.cumsum()])
         self.longest = int(self.lengths.max())

@@ -84,8 +84,8 @@ class _SizedStack(Stack):
         dropout: float = 0.0,
         **settings: Any,
     ) -> None:
-        sizes = {"d_model": d_model, "num_heads": num_heads, "d_ff": d_ff, "vocab_size": vocab_size}
-        config = Config(max_len=max_len, dropout=dropout, **sizes, **settings)
+        settings |= {"vocab_size": vocab_size, "max_len": max_len, "dropout": dropout}
+        config = Config(d_model=d_model, num_heads=num_heads, d_ff=d_ff, **settings)
         super().__init__(config, num_layers, self.cross_attention)
 
 

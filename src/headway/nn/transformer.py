@@ -56,10 +56,10 @@ class Transformer(nn.Module):
         cache: Cache | None = None,
     ) -> Tensor:
         """What the head sees: a vector of `d_model` for each token."""
-        if self.encoder is None or self.decoder is None:
-            stack = self.encoder or self.decoder
-            return stack(tokens, mask, causal=stack is self.decoder, cache=cache)
-        memory = self.encoder(source, source_mask)
+        if self.encoder is not None and self.decoder is None:
+            return self.encoder(tokens, mask)
+        assert self.decoder is not None, "a Config with no layers makes no model"
+        memory = None if self.encoder is None else self.encoder(source, source_mask)
         memory_mask = source if isinstance(source, Packed) else source_mask
         return self.decoder(
             tokens, mask, causal=True, memory=memory, memory_mask=memory_mask, cache=cache
@@ -103,9 +103,15 @@ class TransformerLanguageModel(Transformer):
         dropout: float = 0.0,
         **settings: Any,
     ) -> None:
-        sizes = {"d_model": d_model, "num_heads": num_heads, "d_ff": d_ff, "vocab_size": vocab_size}
+        settings |= {"vocab_size": vocab_size, "max_len": max_len, "dropout": dropout}
         super().__init__(
-            Config(decoder_layers=num_layers, max_len=max_len, dropout=dropout, **sizes, **settings)
+            Config(
+                decoder_layers=num_layers,
+                d_model=d_model,
+                num_heads=num_heads,
+                d_ff=d_ff,
+                **settings,
+            )
         )
 
     def forward(  # type: ignore[override]

@@ -52,6 +52,7 @@ class Source(Protocol):
     """Data that has been read through and found usable."""
 
     digest: str
+    summary: dict[str, Any]  # without any of the text
 
 
 class Task(Protocol):
@@ -63,13 +64,13 @@ class Task(Protocol):
 
     def prepare(
         self,
-        source: Any,
+        sources: dict[str, Any],  # train, and any valid and test
         options: TrainOptions,
         folder: Path,
         operations_left: Callable[[], float],
         runtime: Runtime,
     ) -> Plan:
-        """Encode the train, valid and test data into `folder`, and choose a model and recipe."""
+        """Encode the data into `folder`, and choose a model and recipe."""
 
     def examples(self, folder: Path, split: str, config: Config) -> Examples | None:
         """A split that `prepare` encoded, if there is one."""

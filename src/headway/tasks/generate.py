@@ -24,6 +24,7 @@ from headway.runtime import Runtime
 from headway.tasks import scratch
 from headway.tasks.base import Plan, Scores
 from headway.text.learn import learn_tokenizer
+from headway.text.tokenizer import Tokenizer
 
 
 class Generate:
@@ -35,19 +36,15 @@ class Generate:
 
     def prepare(
         self,
-        source: Text,
+        sources: dict[str, Text],
         options: TrainOptions,
         folder: Path,
         operations_left: Callable[[], float],
         runtime: Runtime,
     ) -> Plan:
-        others = {
-            split: self.read(data, options, {"unit": source.unit})
-            for split, data in {"valid": options.valid, "test": options.test}.items()
-            if data is not None
-        }
+        source = sources["train"]
         reading = scratch.plan_reading(options, source.bytes, operations_left())
-        fraction = 0.0 if "valid" in others else options.valid_fraction
+        fraction = 0.0 if "valid" in sources else options.valid_fraction
         if fraction is None:
             fraction = default_fraction(source.bytes * reading.share)
         split = Split(source, fraction, options.seed or 0)
@@ -63,39 +60,21 @@ class Generate:
             runtime.note(f"Tokenizing {_size(source.bytes * reading.share)} ...")
         for held, piece in split.pieces(reading.share):
             writers["valid" if held else "train"].add(piece)
-        for name, text in others.items():
-            for piece in text.pieces():
+        for name in sources.keys() - {"train"}:
+            for piece in sources[name].pieces():
                 writers[name].add(piece)
         corpora = {name: corpus for name, writer in writers.items() if (corpus := writer.finish())}
-        if "train" not in corpora:
-            raise DataError("Nothing is left to train on. Lower --valid-fraction.")
+        for name in sources.keys() - corpora.keys():
+            raise DataError(f"The {name} data has no tokens in it.")
 
         train, valid = corpora["train"], corpora.get("valid")
         config, recipe = scratch.plan_model(
             options, len(tokenizer), train, valid, operations_left()
         )
         _describe(source, reading, corpora, options, runtime)
-        summary = {
-            "unit": source.unit,
-            "examples": source.examples,
-            "bytes": source.bytes,
-            "tokenizer": reading.tokenizer,
-            "tokens": {name: corpus.targets for name, corpus in corpora.items()},
-        }
-        # A model of a few sentences can only recite them, and chance would spoil that.
-        recites = default_fraction(source.bytes) == 0
-        generation = {
-            **(
-                {"do_sample": False}
-                if recites
-                else {"do_sample": True, "temperature": 0.8, "top_k": 0}
-            ),
-            "max_new_tokens": max(256, config.max_len),
-            "suppress_tokens": sorted(
-                {tokenizer.pad_id, tokenizer.start_id, tokenizer.unknown_id} - {None}
-            ),
-        }
-        return Plan(config, tokenizer, recipe, summary, generation)
+        tokens = {name: corpus.targets for name, corpus in corpora.items()}
+        summary = source.summary | {"tokenizer": reading.tokenizer, "tokens": tokens}
+        return Plan(config, tokenizer, recipe, summary, _decoding(source, tokenizer, config))
 
     def examples(
         self, folder: Path, split: str, config: Config
@@ -145,6 +124,17 @@ class Generate:
             with kernels.tuned(runtime.repays_tuning(scratch.operations(config) * corpus.targets)):
                 scores = self.score(bundle.network, ScoringWindows(corpus, config.max_len), runtime)
         return {"examples": text.examples, **scores, "unit": text.unit}
+
+
+def _decoding(source: Text, tokenizer: Tokenizer, config: Config) -> dict[str, Any]:
+    never = [tokenizer.pad_id, tokenizer.start_id, tokenizer.unknown_id]
+    settings: dict[str, Any] = {
+        "max_new_tokens": max(256, config.max_len),
+        "suppress_tokens": [token for token in never if token is not None],
+    }
+    if not default_fraction(source.bytes):  # so little can only be recited; chance would spoil it
+        return settings | {"do_sample": False}
+    return settings | {"do_sample": True, "temperature": 0.8, "top_k": 0}
 
 
 def _describe(

@@ -1,6 +1,7 @@
 """Fitting a new model and its recipe to the data and the budget. docs/training.md has the rules."""
 
 import math
+import os
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import nn
 from headway.config import STYLES, Config
 from headway.data.batches import ScoringWindows, TrainingWindows
 from headway.data.corpus import Corpus
+from headway.errors import OptionError
 from headway.nn import Transformer
 from headway.options import TrainOptions
 from headway.tasks.base import Recipe
@@ -66,6 +68,7 @@ def plan_model(
     if not options.context_length:  # no longer than the longest example, nor all of a tiny text
         room = lengths.max() if len(lengths) > 1 else lengths[0] // 5
         config = replace(config, max_len=int(min(config.max_len, max(room, 16))))
+    _check_memory(config)
     windows = TrainingWindows(train, config.max_len)
     window = windows.tokens / len(windows)
     batch_size = options.batch_size or round(_step_tokens(tokens, train.targets) / window)
@@ -77,7 +80,7 @@ def plan_model(
     if not any(limits):
         most = math.ceil(_MOST_EPOCHS * steps_an_epoch) if options.minutes else affordable
         limits = [max(most, _FEWEST_STEPS)]
-    steps = min(filter(None, limits))
+    steps = int(min(filter(None, limits)))
     expected = steps
     if options.minutes:
         expected = min(
@@ -95,7 +98,7 @@ def plan_model(
     dropout = round(min(0.25, 0.05 * math.log2(max(1, repeats / 3))), 2)
     # Weight decay is set by how many times over the run it forgets the weights.
     forgetting = min((2 + 0.5 * repeats) / expected, 0.02)
-    weight_decay = 0.0 if optimizer == "adam" else forgetting / lr
+    weight_decay = 0.0 if optimizer == "adam" else forgetting / max(lr, options.lr or 0)
 
     scored = ScoringWindows(valid, config.max_len).tokens if valid else 1
     validations = np.clip(0.05 * expected * batch_size * window / scored, 1, 20)  # 2% of the time
@@ -174,6 +177,16 @@ def _config(options: TrainOptions, vocab_size: int, layers: int, width: int) -> 
         rotary_base=2.0 * (options.context_length or context),
         **style,
     )
+
+
+def _check_memory(config: Config) -> None:
+    weights = _layer_weights(config) + 2 * config.vocab_size * config.d_model
+    needed = 16 * weights  # in fp32: the weights, their gradients, momentum and the best so far
+    if hasattr(os, "sysconf") and needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        raise OptionError(
+            f"Training {weights:,} weights needs over {needed / 1e9:,.0f} GB, which is more memory "
+            "than this machine has. Lower --width, --layers or --ffn."
+        )
 
 
 def _step_tokens(tokens: float, distinct: float) -> float:

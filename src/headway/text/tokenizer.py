@@ -12,9 +12,11 @@ class Tokenizer:
     def __init__(self, core: tokenizers.Tokenizer, special: dict[str, str]) -> None:
         core.encode_special_tokens = True  # text that spells a special token stays text
         self.core, self.special = core, special
-        self.pad_id, self.start_id, self.end_id, self.unknown_id = (
-            core.token_to_id(special[role]) if role in special else None for role in ROLES
-        )
+        ids: dict[str, Any] = {role: core.token_to_id(token) for role, token in special.items()}
+        self.pad_id: int = ids["pad"]
+        self.start_id: int = ids["bos"]
+        self.end_id: int = ids["eos"]
+        self.unknown_id: int | None = ids.get("unk")
 
     def __len__(self) -> int:
         return self.core.get_vocab_size()

@@ -68,16 +68,33 @@ class Checkpoint:
         return self._run.exists()
 
     def clear(self) -> None:
-        for path in self._state, self._run, *self.folder.glob("*.partial"):
+        for path in self._state, self._run, *self.folder.glob("*.*.partial"):
             path.unlink(missing_ok=True)
         for folder in self.data, self.model:
             shutil.rmtree(folder, ignore_errors=True)
 
-    def save_run(self, plan: Plan, request: dict[str, Any]) -> None:
+    @contextmanager
+    def new_data(self) -> Iterator[Path]:
+        """A folder for encoded data. An earlier run is discarded only once that has been filled."""
+        fresh = self.folder / "data.partial"
+        with files.explaining_failure(self.folder):
+            shutil.rmtree(fresh, ignore_errors=True)
+            fresh.mkdir()
+            try:
+                yield fresh
+                for path in fresh.iterdir():
+                    files.flush(path)
+                self.clear()
+                fresh.rename(self.data)
+            finally:
+                shutil.rmtree(fresh, ignore_errors=True)
+
+    def save_run(self, plan: Plan, request: dict[str, Any], overwrite: bool) -> None:
         """What was asked for and planned. From here on, the run can be resumed."""
         run = {
             "format_version": FORMAT_VERSION,
             "request": request,
+            "overwrite": overwrite,
             "config": asdict(plan.config),
             "recipe": asdict(plan.recipe),
             "data": plan.data,
@@ -85,18 +102,17 @@ class Checkpoint:
             "tokenizer": plan.tokenizer.core.to_str(),
             "tokenizer_settings": plan.tokenizer.settings(),
         }
-        for path in self.data.iterdir():
-            files.flush(path)
         files.replace_file(self._run, lambda path: files.write_json(path, run))
 
-    def load_run(self) -> tuple[Plan, dict[str, Any]]:
+    def load_run(self) -> tuple[Plan, dict[str, Any], bool]:
         with self.reading():
             run = files.read_json(self._run)
             if run["format_version"] > FORMAT_VERSION:
                 raise ModelError(f"{self.folder} was written by a newer Headway. Upgrade.")
             tokenizer = Tokenizer.parse(run["tokenizer"], run["tokenizer_settings"])
             config, recipe = Config(**run["config"]), Recipe(**run["recipe"])
-            return Plan(config, tokenizer, recipe, run["data"], run["generation"]), run["request"]
+            plan = Plan(config, tokenizer, recipe, run["data"], run["generation"])
+            return plan, run["request"], run["overwrite"]
 
     def save_state(self, tensors: dict[str, Tensor], numbers: dict[str, Any]) -> None:
         metadata = {"state": json.dumps(numbers)}

@@ -97,7 +97,7 @@ class Trainer:
                     saved_at = time.monotonic()
                 if ctrl_c.is_set():
                     return "interrupted"
-        return "finished"
+        return "finished" if self._healthy() else "diverged"
 
     def step(self, lr: float) -> tuple[float, int]:
         """One optimizer step, in as many passes as memory needs. Returns its loss and targets."""
@@ -133,13 +133,10 @@ class Trainer:
         gain = scores[metric] - state.kept_scores[metric] if state.kept_scores else None
         better = gain is None or (gain > 0 if self.task.higher_is_better[metric] else gain < 0)
         state.validations_without_gain += 1
-        if better and scores["loss"] < self._bad_loss:
+        if better and math.isfinite(scores[metric]) and self._healthy():
             self._keep()
             state.kept_scores, state.validations_without_gain = scores, 0
         return scores
-
-    def use_kept_weights(self) -> None:
-        self.network.load_state_dict(self.kept, strict=False)
 
     def _log(self, loss: float) -> None:
         state = self.state
@@ -147,7 +144,11 @@ class Trainer:
         record = {"step": state.step, "epoch": round(epoch, 3), "loss": loss}
         state.history.append(record | {"seconds": round(self.clock.spent, 2)})
         state.unlogged = []
-        if state.kept_scores is None and loss < min(state.kept_loss, state.first_loss):
+        if (
+            state.kept_scores is None
+            and loss < min(state.kept_loss, state.first_loss)
+            and self._healthy()
+        ):
             self._keep()
             state.kept_loss = loss
 
@@ -156,16 +157,16 @@ class Trainer:
         self.kept = {name: weight.detach().to("cpu", copy=True) for name, weight in weights}
         self.state.kept_step = self.state.step
 
-    @property
-    def _bad_loss(self) -> float:
-        """Far above the first loss, where the model had learned nothing."""
-        return 2 * self.state.first_loss + 3
+    def _healthy(self) -> bool:
+        weights = self.optimizer.weights.values()
+        return not self.state.bad_steps and all(w.detach().norm().isfinite() for w in weights)
 
     def _diverged(self, loss: float) -> bool:
         state = self.state
         if state.step == 0:
             state.first_loss = loss
-        state.bad_steps = state.bad_steps + 1 if loss > self._bad_loss else 0
+        bad = loss > 2 * state.first_loss + 3  # far worse than a model that has learned nothing
+        state.bad_steps = state.bad_steps + 1 if bad else 0
         return not math.isfinite(loss) or state.bad_steps >= _BAD_STEPS_TO_DIVERGE
 
     def _tensors(self) -> dict[str, Tensor]:

@@ -4,7 +4,7 @@ import math
 import os
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -17,21 +17,17 @@ from headway.checkpoint.folder import (
     load_folder,
     save_folder,
 )
-from headway.config import head_width
 from headway.errors import ModelError, OptionError, TrainingFailed
-from headway.options import Data, TrainOptions, flag
+from headway.options import Data, TrainOptions
 from headway.runtime import Runtime
-from headway.tasks.base import Plan, Source, Task
+from headway.tasks.base import Plan, Task
+from headway.training import request
 from headway.training.checkpoints import Checkpoint
 from headway.training.loop import Trainer
 from headway.training.progress import Progress, duration
 from headway.training.schedule import Clock
 
-# Options that do not change what is learned, so a resumed run may have others.
-_FREE = {"out", "overwrite", "resume", "save_every", "log_every", "device", "threads", "quiet"}
-# The shares of a bare matrix product's rate that whole steps reach.
-_TUNED_EFFICIENCY, _PLAIN_EFFICIENCY = 0.45, 0.25
-_SECONDS_TO_REPAY_LOADING, _SECONDS_TO_REPAY_COMPILING = 3, 30
+_COMPLETE = ("finished", "stopped early")
 
 
 class Run:
@@ -40,36 +36,23 @@ class Run:
         self.runtime, self.clock = Runtime(options), Clock(started, options.minutes)
         self.out = Path(options.out or f"{_stem(data)}-{task.name}").expanduser()
         self.checkpoint = Checkpoint(self.out)
+        self.request: dict[str, Any] = {}
 
     def execute(self) -> Bundle:
         """Train and save the model, or load it if --resume finds the run already finished."""
-        self._check_options()
-        if not self.options.resume and not self.checkpoint.has_state:
-            check_destination(self.out, self.options.overwrite)
-        with self.checkpoint.locked():
-            if self.options.resume and self.checkpoint.has_run:
+        request.check_options(self.task, self.options)
+        runtime, resume = self.runtime, self.options.resume
+        with self.checkpoint.locked(), runtime.active(), runtime.own_random_state():
+            if resume and self.checkpoint.has_run:
                 plan = self._resume()
-            elif self.options.resume and (finished := self._finished_model()):
-                self.runtime.note(f"{self.out} has already finished training.")
+            elif resume and (finished := self._finished_model()):
+                runtime.note(f"{self.out} has already finished training.")
                 return finished
             else:
                 plan = self._prepare()
-            runtime = self.runtime
-            with runtime.active(), runtime.own_random_state(), torch.enable_grad():
-                return self._train(plan)
-
-    def _check_options(self) -> None:
-        options = self.options
-        if options.width:
-            head_width(options.width, options.heads or 1, rotary=options.style != "classic")
-        if options.valid is not None and options.valid_fraction:
-            raise OptionError("Pass --valid or --valid-fraction, not both.")
-        if options.best_by not in (None, *self.task.higher_is_better):
-            raise OptionError(f"--best-by must be one of {', '.join(self.task.higher_is_better)}.")
-        if (options.lr or 0) * (options.weight_decay or 0) >= 1:
-            raise OptionError(
-                "--lr times --weight-decay must be below 1, or steps erase the weights."
-            )
+            with torch.enable_grad(), kernels.tuned(plan.recipe.tuned_kernels):
+                bundle = self._train(plan)
+            return self._save(bundle)
 
     def _prepare(self) -> Plan:
         options, runtime, checkpoint = self.options, self.runtime, self.checkpoint
@@ -79,46 +62,32 @@ class Run:
                 "Pass --resume to continue it, or --overwrite to start afresh."
             )
         check_destination(self.out, options.overwrite)
-        if self.out.exists() and not os.access(self.out, os.W_OK):
-            raise ModelError(f"Cannot write to {self.out}. Choose another --out.")
-        source = self.task.read(self.data, options)
-        self.request = self._request(source)
+        sources = request.read_sources(self.task, self.data, options)
+        self.request = request.describe(self.task, sources, options)
 
-        tuned, rate = None, math.inf
+        tuned, rate = True, math.inf
         if options.minutes:
-            tuned = runtime.device.type == "cpu" and (
-                self.clock.left > _SECONDS_TO_REPAY_COMPILING
-                or (self.clock.left > _SECONDS_TO_REPAY_LOADING and kernels.compiled())
-            )
-            rate = self._operations_a_second(tuned)
-        checkpoint.clear()
-        with files.explaining_failure(checkpoint.folder):
-            checkpoint.data.mkdir()
+            tuned = runtime.has_time_to_tune(self.clock.left)
+            rate = runtime.training_rate(tuned)
+        with checkpoint.new_data() as folder:
             plan = self.task.prepare(
-                source, options, checkpoint.data, lambda: rate * max(self.clock.left, 0.1), runtime
+                sources, options, folder, lambda: rate * max(self.clock.left, 0.1), runtime
             )
-        work = plan.recipe.expected_operations
-        tuned = runtime.repays_tuning(work) if tuned is None else tuned and work > 1e11
+        # A budget in steps must give the same weights whether or not kernels are compiled yet.
+        tuned &= runtime.repays_tuning(plan.recipe.expected_operations, bool(options.minutes))
         plan = replace(plan, recipe=replace(plan.recipe, tuned_kernels=tuned))
-        checkpoint.save_run(plan, self.request)
+        checkpoint.save_run(plan, self.request, options.overwrite)
         return plan
-
-    def _operations_a_second(self, tuned: bool) -> float:
-        efficiency = _TUNED_EFFICIENCY if tuned else _PLAIN_EFFICIENCY
-        return efficiency * self.runtime.operations_a_second
 
     def _resume(self) -> Plan:
-        plan, self.request = self.checkpoint.load_run()
+        plan, self.request, overwrite = self.checkpoint.load_run()
         self._require_same(self.request)
-        saved = self.request["options"]
-        self.options = replace(self.options, **saved | {"valid": None, "test": None})
+        check_destination(self.out, overwrite or self.options.overwrite or bool(self._our_model()))
+        self.options = replace(self.options, **self.request["options"])
         self.runtime = Runtime(self.options)
         self.clock = Clock(self.clock.started, self.options.minutes)
-        may_replace = self.options.overwrite or self.request["overwrite"] or self._out_is_ours()
-        check_destination(self.out, may_replace)
-        if self.options.log_every:
-            return replace(plan, recipe=replace(plan.recipe, log_every=self.options.log_every))
-        return plan
+        log_every = self.options.log_every or plan.recipe.log_every
+        return replace(plan, recipe=replace(plan.recipe, log_every=log_every))
 
     def _finished_model(self) -> Bundle | None:
         if not holds_model(self.out):
@@ -127,43 +96,25 @@ class Run:
             bundle = load_folder(self.out)
             self._require_same(bundle.info)
         except (ModelError, OptionError):
-            if not self.options.overwrite:
-                raise
-            return None
-        return bundle if bundle.info["outcome"] in ("finished", "stopped early") else None
-
-    def _request(self, source: Source) -> dict[str, Any]:
-        """What was asked for, with nothing that quotes the data or a path."""
-        options = {k: v for k, v in self.options.given().items() if k not in _FREE}
-        for split in options.keys() & {"valid", "test"}:
-            options[split] = "sha256:" + self.task.read(options[split], self.options).digest
-        return {
-            "task": self.task.name,
-            "data_sha256": source.digest,
-            "options": options,
-            "overwrite": self.options.overwrite,
-        }
+            if self.options.overwrite:
+                return None
+            raise
+        return bundle if bundle.info["outcome"] in _COMPLETE else None
 
     def _require_same(self, saved: dict[str, Any]) -> None:
-        reading = {name: saved["options"].get(name) for name in ("unit", "encoding", "format")}
-        now = self._request(self.task.read(self.data, replace(self.options, **reading)))
-        changed = ["the data"] * (now["data_sha256"] != saved["data_sha256"])
-        for name, value in now["options"].items():
-            if value != (before := saved["options"].get(name)):
-                changed.append(f"{flag(name)} (was {'not given' if before is None else before})")
-        if changed:
+        if changed := request.changes(saved, self.task, self.data, self.options):
             raise OptionError(
                 f"Cannot resume {self.out}, as something has changed: {', '.join(changed)}. "
                 "Change it back, or start afresh with --overwrite in place of --resume."
             )
 
-    def _out_is_ours(self) -> bool:
-        """Whether the model folder holds what this very run left when it was interrupted."""
+    def _our_model(self) -> dict[str, Any]:
+        """The model folder's headway.json, if it came from this same request."""
         try:
             info = files.read_json(files.current(self.out, "headway.json"))
-            return all(info[key] == self.request[key] for key in ("data_sha256", "options"))
-        except (OSError, ValueError, KeyError):
-            return False
+        except (OSError, ValueError):
+            return {}
+        return info if info == info | self.request else {}
 
     def _train(self, plan: Plan) -> Bundle:
         runtime, checkpoint, recipe = self.runtime, self.checkpoint, plan.recipe
@@ -179,80 +130,74 @@ class Run:
         if checkpoint.has_state:
             trainer.restore(checkpoint)
             runtime.note(f"Resuming from step {trainer.state.step:,}.")
-        self._announce(plan, trainer)
+        if not runtime.quiet:
+            self._announce(plan, trainer)
+        with Progress(runtime.quiet, bool(self.options.log_every)) as display:
+            outcome = trainer.run(checkpoint, self.options.save_every, display)
 
-        with kernels.tuned(recipe.tuned_kernels):
-            with Progress(runtime.quiet, bool(self.options.log_every)) as display:
-                outcome = trainer.run(checkpoint, self.options.save_every, display)
-            state, complete = trainer.state, outcome in ("finished", "stopped early")
-            if state.kept_scores or (outcome == "diverged" and state.kept_step):
-                trainer.use_kept_weights()
-            else:
-                state.kept_step = 0 if outcome == "diverged" else state.step
-            metrics = {"validation": state.kept_scores} if state.kept_scores else {}
-            if complete and "test" in splits:
-                metrics["test"] = trainer.score("test")
-
-        info = {key: value for key, value in self.request.items() if key != "overwrite"} | {
+        state = trainer.state
+        kept_step = state.step
+        if state.kept_scores or outcome == "diverged":
+            kept_step = state.kept_step
+            network.load_state_dict(trainer.kept, strict=False)
+        metrics = {"validation": state.kept_scores} if state.kept_scores else {}
+        if outcome in _COMPLETE and "test" in splits:
+            metrics["test"] = trainer.score("test")
+        settings = {"dropout": plan.config.dropout, "precision": runtime.arithmetic}
+        info = self.request | {
             "data": plan.data,
-            "recipe": asdict(recipe)
-            | {"dropout": plan.config.dropout, "precision": runtime.arithmetic},
+            "recipe": asdict(recipe) | settings,
             "outcome": outcome,
             "steps": state.step,
-            "kept_step": state.kept_step,
+            "kept_step": kept_step,
             "metrics": metrics,
         }
-        bundle = Bundle(network.eval(), plan.tokenizer, info, plan.generation, state.history)
-        if not complete:
-            self._stop_short(bundle, recipe.lr)
-        try:
-            save_folder(bundle, self.out)
-        except ModelError as error:
-            raise TrainingFailed(
-                f"{error} Then --resume goes on from the last checkpoint."
-            ) from None
-        checkpoint.clear()
-        if outcome == "stopped early":
-            runtime.note(f"Stopped early: {recipe.patience} validations in a row brought no gain.")
-        runtime.note(
-            f"Saved {self.out}, with the weights of step {state.kept_step:,} of {state.step:,}, "
-            f"after {duration(self.clock.spent)}."
+        return Bundle(network.eval(), plan.tokenizer, info, plan.generation, state.history)
+
+    def _save(self, bundle: Bundle) -> Bundle:
+        info, note = bundle.info, self.runtime.note
+        if info["outcome"] not in _COMPLETE:
+            self._stop_short(bundle)
+        save_folder(bundle, self.out)
+        self.checkpoint.clear()
+        if info["outcome"] == "stopped early":
+            note(f"Stopped early: {info['recipe']['patience']} validations brought no gain.")
+        if self.clock.left < -1:
+            note("Starting, scoring and saving did not fit in --minutes. Allow more time.")
+        note(
+            f"Saved {self.out}, with the weights of step {info['kept_step']:,} of "
+            f"{info['steps']:,}, after {duration(self.clock.spent)}."
         )
         return bundle
 
-    def _stop_short(self, bundle: Bundle, lr: float) -> None:
+    def _stop_short(self, bundle: Bundle) -> NoReturn:
         """Save what there is, though never over an earlier model, and end the run."""
         info, checkpoint = bundle.info, self.checkpoint
         if diverged := info["outcome"] == "diverged":
-            checkpoint.clear()
+            checkpoint.clear()  # resuming would only diverge again
         kept = "It had not yet learned anything to keep."
         if info["kept_step"]:
-            unfinished = (
-                self._out_is_ours() and load_folder(self.out).info["outcome"] == "interrupted"
-            )
-            place = self.out if unfinished or not holds_model(self.out) else checkpoint.model
-            save_folder(bundle, place)
+            free = not holds_model(self.out) or self._our_model().get("outcome") == "interrupted"
+            save_folder(bundle, place := self.out if free else checkpoint.model)
             kept = f"The last good model, from step {info['kept_step']:,}, is in {place}."
         if diverged:
             raise TrainingFailed(
-                f"The loss diverged at step {info['steps'] + 1:,}. Try a rate well below "
-                f"--lr {lr:g}, a longer --warmup, or --precision fp32. {kept}"
+                f"The loss diverged after {info['steps']:,} steps. Try a rate well below "
+                f"--lr {info['recipe']['lr']:g}, a longer --warmup, or --precision fp32. {kept}"
             )
         self.runtime.note(f"Interrupted at step {info['steps']:,}. {kept} Add --resume to go on.")
         raise KeyboardInterrupt
 
     def _announce(self, plan: Plan, trainer: Trainer) -> None:
         config, recipe, runtime = plan.config, plan.recipe, self.runtime
-        if runtime.quiet:
-            return
         weights = sum(weight.numel() for weight in trainer.network.parameters())
         epochs = recipe.expected_steps * recipe.batch_size / len(trainer.splits["train"])
         work = recipe.expected_operations * (1 - trainer.state.progress)
-        seconds = min(work / self._operations_a_second(recipe.tuned_kernels), self.clock.left)
+        seconds = min(work / runtime.training_rate(recipe.tuned_kernels), self.clock.left)
         runtime.note(
             f"Model: from scratch, nothing to download; {weights:,} weights: layers "
-            f"{config.decoder_layers}, width {config.d_model}, heads {config.num_heads}, "
-            f"context {config.max_len}, vocabulary {config.vocab_size:,}\n"
+            f"{config.encoder_layers + config.decoder_layers}, width {config.d_model}, heads "
+            f"{config.num_heads}, context {config.max_len}, vocabulary {config.vocab_size:,}\n"
             f"Recipe: {recipe.optimizer} at {recipe.lr:g}, batch {recipe.batch_size}, "
             f"weight decay {recipe.weight_decay:g}, dropout {config.dropout:g}; "
             f"about {recipe.expected_steps:,} steps ({epochs:.1f} epochs) and "
@@ -265,5 +210,5 @@ class Run:
 def _stem(data: Data) -> str:
     if not isinstance(data, str | os.PathLike) or data == "-":
         return "data"
-    path = Path(data).resolve()
+    path = Path(os.path.abspath(data))  # noqa: PTH100 (a link keeps its own name)
     return path.name if path.is_dir() else Path(path.name.removesuffix(".gz")).stem

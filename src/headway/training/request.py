@@ -1,0 +1,59 @@
+"""What a run was asked to do, in a form that can be published and compared."""
+
+from typing import Any
+
+from headway.config import head_width
+from headway.errors import OptionError
+from headway.options import Data, TrainOptions, flag
+from headway.tasks.base import Source, Task
+
+# Options that do not change what is learned, so a resumed run may have others.
+_FREE = {"out", "overwrite", "resume", "save_every", "log_every", "device", "threads", "quiet"}
+
+
+def check_options(task: Task, options: TrainOptions) -> None:
+    """Faults that lie between options. Each option has checked its own value."""
+    if options.width:
+        head_width(options.width, options.heads or 1, rotary=options.style != "classic")
+    if options.valid is not None and options.valid_fraction:
+        raise OptionError("Pass --valid or --valid-fraction, not both.")
+    if options.best_by not in (None, *task.higher_is_better):
+        raise OptionError(f"--best-by must be one of {', '.join(task.higher_is_better)}.")
+    if (options.lr or 0) * (options.weight_decay or 0) >= 1:
+        raise OptionError("--lr times --weight-decay must be below 1, or steps erase the weights.")
+
+
+def read_sources(task: Task, data: Data, options: TrainOptions) -> dict[str, Source]:
+    sources = {"train": task.read(data, options)}
+    for split, other in ("valid", options.valid), ("test", options.test):
+        if other is not None:
+            sources[split] = task.read(other, options, like=sources["train"].summary)
+    return sources
+
+
+def describe(task: Task, sources: dict[str, Source], options: TrainOptions) -> dict[str, Any]:
+    """Digests stand in for the data, so that no text or path is quoted."""
+    return {
+        "task": task.name,
+        "sha256": {split: source.digest for split, source in sources.items()},
+        "options": {
+            name: value
+            for name, value in options.given().items()
+            if name not in _FREE and name not in sources
+        },
+    }
+
+
+def changes(saved: dict[str, Any], task: Task, data: Data, options: TrainOptions) -> list[str]:
+    """Where a request to resume departs from the saved one. What it leaves out is reused."""
+    whole = TrainOptions.of(saved["options"] | options.given())
+    now = describe(task, read_sources(task, data, whole), whole)
+    found = [
+        f"the {split} data"
+        for split, digest in now["sha256"].items()
+        if digest != saved["sha256"].get(split)
+    ]
+    for name, value in now["options"].items():
+        if value != (before := saved["options"].get(name)):
+            found.append(f"{flag(name)} (was {'not given' if before is None else before})")
+    return found

@@ -1,0 +1,40 @@
+import random
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+from hypothesis import settings
+
+import headway
+
+settings.register_profile("quick", derandomize=True, max_examples=25, deadline=None, database=None)
+settings.load_profile("quick")
+
+SENTENCES = ["The cat sat on the mat.", "The dog chased a red ball.", "Birds sing in the morning."]
+SMALL = {"layers": 2, "width": 32, "heads": 2, "context_length": 32, "precision": "fp32"}
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_elsewhere(tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    random.seed(0)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def prose(tmp_path_factory):
+    """40 kB of real English."""
+    path = tmp_path_factory.mktemp("data") / "prose.txt"
+    path.write_text(topics["specialnames"][:40_000], encoding="utf-8")
+    return path
+
+
+@pytest.fixture(scope="session")
+def model(prose, tmp_path_factory):
+    out = tmp_path_factory.mktemp("models") / "prose"
+    return headway.train("generate", prose, out=out, steps=150, quiet=True, **SMALL)
+
+
+def same_weights(first, second):
+    pairs = zip(first.network.parameters(), second.network.parameters(), strict=True)
+    return all(torch.equal(a, b) for a, b in pairs)
