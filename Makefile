@@ -1,0 +1,33 @@
+PYTHON ?= python3
+DATA ?= ../shared/data
+ROWS ?=
+BIN := .venv/bin
+
+.PHONY: demo test lint bench quality
+
+demo: .venv/.installed
+	$(BIN)/headway demo
+
+test: .venv/.installed-dev
+	$(BIN)/pytest -q
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.installed-dev
+	$(BIN)/python -m benchmarks speed --data $(DATA) $(ROWS)
+
+quality: .venv/.installed-dev
+	$(BIN)/python -m benchmarks quality --data $(DATA) $(ROWS)
+
+.venv/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[all]"
+	touch $@
+
+.venv/.installed-dev: .venv/.installed
+	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[all,dev]"
+	touch $@

@@ -1,0 +1,1 @@
+"""Headway beside its peers, as whole processes on the same machine. See docs/performance.md."""

@@ -1,0 +1,45 @@
+import argparse
+import platform
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from benchmarks import decoding, memory, pretraining
+
+SUITES = {
+    "speed": {
+        "shakespeare": pretraining.shakespeare,
+        "other-text": pretraining.other_text,
+        "decoding": decoding.generate_and_score,
+        "memory": memory.within_a_budget,
+    },
+    "quality": {
+        "shakespeare": pretraining.twenty_minutes,
+        "memory": memory.whole_corpus,
+    },
+}
+
+parser = argparse.ArgumentParser(prog="benchmarks")
+parser.add_argument("suite", choices=SUITES)
+parser.add_argument("--data", type=Path, required=True, help="see docs/performance.md")
+parser.add_argument("rows", nargs="*", help="by default, all of the suite")
+arguments = parser.parse_intermixed_args()
+rows = SUITES[arguments.suite]
+if unknown := set(arguments.rows) - rows.keys():
+    parser.error(f"no row {min(unknown)}; there are {', '.join(rows)}")
+if not arguments.data.is_dir():
+    parser.error(
+        f"no data at {arguments.data}; pass DATA=FOLDER, laid out as in docs/performance.md"
+    )
+
+cpu = torch.cpu.get_capabilities()
+features = [name for name in ("avx2", "avx512_f", "avx512_bf16", "avx512_vnni") if cpu.get(name)]
+print(f"CPU: {cpu.get('cpu_name')} ({', '.join(features)}), {torch.get_num_threads()} threads")
+packages = "headway", "torch", "numba", "tokenizers", "transformers"
+print(f"Python {platform.python_version()},", ", ".join(f"{x} {version(x)}" for x in packages))
+for name in arguments.rows or rows:
+    print(f"\n== {name}", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        rows[name](arguments.data.resolve(), Path(folder))
