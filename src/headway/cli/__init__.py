@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import io
 import sys
 import time
 
@@ -25,6 +26,8 @@ def main() -> None:
 
 def _tune_process() -> None:
     """Settings for the whole process, which is why the library itself leaves them alone."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write any character, in any locale
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
     gc.set_threshold(200_000)  # importing torch would otherwise set off hundreds of collections
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         # Keep freed memory, or each step pays to fault its tensors in again.
