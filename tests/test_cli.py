@@ -71,7 +71,7 @@ def test_the_command_and_python_agree(model, prose):
         ("generate good.txt --width 12 --heads 4", "multiple of 8"),
         ("generate good.txt --width 16384 --layers 256", "memory"),
         ("generate good.txt --out taken", "taken already exists"),
-        ("generate good.txt --out good.txt --overwrite", "is a file"),
+        ("generate good.txt --out good.txt --overwrite", "not a folder"),
         ("generate good.txt --out good.txt/inside", "Cannot write"),
         ("generate good.txt --minutes 0", "--minutes must be above 0"),
         ("generate good.txt --device cuda:99", "not available"),
@@ -99,7 +99,8 @@ def test_ctrl_c_saves_and_a_kill_loses_nothing(prose):
     options = "train generate --width 32 --layers 1 --steps 300 --batch-size 2 --dropout 0.1"
     run(options, prose, "--out", "unbroken")
     command = [*COMMAND, *options.split(), prose, "--out", "m", "--log-every", "20", "--resume"]
-    for stop, status, more in (signal.SIGINT, 130, []), (signal.SIGKILL, -9, ["--save-every", "1"]):
+    stops = [(signal.SIGINT, 130, []), (signal.SIGTERM, 130, [])]
+    for stop, status, more in [*stops, (signal.SIGKILL, -9, ["--save-every", "1"])]:
         with subprocess.Popen(command + more, stderr=subprocess.PIPE, text=True) as process:
             next(line for line in process.stderr if "tokens/s" in line)
             process.send_signal(stop)

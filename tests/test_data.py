@@ -45,6 +45,24 @@ def test_a_wrong_encoding_is_refused_not_replaced():
         read(GERMAN.encode("cp1252"), encoding="utf-8")
 
 
+@pytest.mark.parametrize("text", [GERMAN, "Привет, мир. Как дела?\n"])
+def test_utf8_with_a_damaged_byte_is_not_taken_for_another_encoding(text):
+    with pytest.raises(DataError, match="damaged bytes"):
+        read(text.encode() * 300 + b"\x92" + text.encode() * 300)
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Привет, мир. Сегодня хорошая погода, и мы идём гулять.\n", "cp1251"),
+        ("今日は天気がいいので、公園に散歩に行きました。\n", "shift_jis"),
+        ("今天天气很好，我们一起去公园散步吧。\n", "gb18030"),
+    ],
+)
+def test_older_encodings_are_read(text, encoding):
+    assert texts(read(text.encode(encoding) * 5)) == [text * 5]
+
+
 def test_blank_lines_and_trailing_space_are_not_examples():
     source = read(b"one  \n\n \t\n  two\nthree", unit="line")
     assert (texts(source), source.examples) == (["one", "  two", "three"], 3)
@@ -107,6 +125,11 @@ def test_lines_split_by_seed_and_copies_stay_together():
     assert (len(train), len(valid)) == (320, 80) and not {x.lower() for x in train} & set(valid)
     assert valid == sides(source, 0.2)[1] != sides(source, 0.2, seed=1)[1]
     assert list(map(len, sides(read(["a", "b", "c"]), 0.01))) == [2, 1]
+
+
+def test_a_line_with_many_copies_stays_in_training():
+    source = read(["again"] * 3000 + [f"line {n}" for n in range(30)])
+    assert {len(sides(source, 0.1, seed)[1]) for seed in range(20)} == {3}
 
 
 def test_a_share_is_spread_over_the_whole_text():

@@ -118,6 +118,11 @@ def test_word_order_matters(positions):
     assert not torch.allclose(outputs[0, 2], outputs[1, 2], atol=1e-5)
 
 
+def test_one_padding_mask_may_serve_a_whole_batch():
+    model, ids, mask = encoder({}), torch.randint(20, (3, 5)), torch.tensor([[0, 0, 1, 1, 1]])
+    assert_close(model(ids, mask), model(ids, mask.expand(3, 5)))
+
+
 def test_a_lone_rotary_layer_sees_only_distances():
     layer, x = TransformerEncoderLayer(16, 2, 24, positions="rotary"), torch.randn(1, 9, 16)
     first_hidden = (torch.arange(9) >= 4).expand(1, 9, 9)

@@ -43,6 +43,12 @@ def test_words_keep_their_punctuation_and_lines():
     assert tokenizer.decode(tokenizer.encode([text])[0]) == text
 
 
+def test_a_sentence_without_spaces_is_not_one_word():
+    tokenizer = learn_tokenizer("word", [text := "今天有12只猫。"], 100, False)
+    (ids,) = tokenizer.encode([text])
+    assert len(ids) == 7 and tokenizer.decode(ids) == text
+
+
 def test_a_vocabulary_limit_keeps_the_commonest():
     tokenizer = learn_tokenizer("char", ["aaabbc"], 6, False)
     assert tokenizer.encode(["abc"]) == [[4, 5, 3]]

@@ -14,7 +14,7 @@ from headway.data.text import Text
 from headway.nn import TransformerLanguageModel
 from headway.options import DataOptions, TrainOptions
 from headway.runtime import Runtime
-from headway.tasks import scratch
+from headway.tasks import sizing
 from headway.training import loop, schedule
 from headway.training.checkpoints import Checkpoint
 from headway.training.optimizers import Optimizer, orthogonalize
@@ -259,12 +259,52 @@ def test_seeds_decide_the_weights(prose):
 
 
 def test_a_small_budget_reads_a_share_of_a_large_corpus_with_a_small_vocabulary():
-    short, long = (
-        scratch.plan_reading(TrainOptions(minutes=1), 10**9, work) for work in (1e13, 1e18)
+    def reading(work=math.inf, **options):
+        return sizing.plan_reading(TrainOptions(**options), 10**9, 1, work)
+
+    short, long = reading(1e13, minutes=1), reading(1e18, minutes=1)
+    assert short.share < 0.05 and short.vocab_size < long.vocab_size
+    assert long.share == reading(epochs=1).share == 1
+    assert (
+        reading(steps=2000, batch_size=32, context_length=1024).share * 1e9 > 3 * 2000 * 32 * 1024
     )
-    assert short.share < 0.05 and long.share == 1
-    assert short.vocab_size < long.vocab_size
-    assert scratch.plan_reading(TrainOptions(epochs=1), 10**9, math.inf).share == 1
+
+
+def test_part_of_an_epoch_is_of_all_the_text(prose):
+    Path("long.txt").write_text(prose.read_text("utf-8") * 100, "utf-8")
+    train("long.txt", epochs=0.005, tokenizer="char")
+    assert info()["data"]["tokens"]["train"] < 3e6
+    assert info()["steps"] * info()["recipe"]["batch_size"] * 32 == pytest.approx(20_000, rel=0.1)
+
+
+def test_a_narrow_model_is_not_made_deep():
+    config, _ = sizing._fit(TrainOptions(width=16, steps=50_000), 512, 1e6, 1, math.inf)
+    assert config.decoder_layers == 2
+
+
+def test_a_model_that_appears_meanwhile_is_not_replaced_and_ours_is_not_lost(model, at_step):
+    at_step(1, lambda trainer: model.save("m"))
+    with pytest.raises(headway.TrainingFailed, match="trained model is in"):
+        train(SENTENCES, steps=3)
+    assert same_weights(headway.load("m"), model) and info("m.checkpoint/model")["steps"] == 3
+
+
+def test_using_a_model_leaves_its_mode_alone_and_has_no_dropout():
+    model = train(SENTENCES, steps=20, dropout=0.5)
+    expected = model.generate("The", next_tokens=3), model.evaluate("generate", SENTENCES)
+    model.network.train()
+    assert (model.generate("The", next_tokens=3), model.evaluate("generate", SENTENCES)) == expected
+    assert model.network.training
+
+
+class Frame(list):
+    columns = ("text", "label")
+
+
+@pytest.mark.parametrize("data", [Frame(["text", "label"]), "word " * 100, "~nobody.txt", None, []])
+def test_what_is_not_data_is_refused(data):
+    with pytest.raises(headway.HeadwayError):
+        headway.train("generate", data)
 
 
 def test_the_digest_tells_texts_apart_by_their_boundaries():

@@ -12,7 +12,14 @@ from headway.data.text import checked_texts
 from headway.decoding.generation import Generation, Generator
 from headway.errors import OptionError
 from headway.nn import Packed, Transformer
-from headway.options import Data, DataOptions, DecodingOptions, RuntimeOptions, TrainOptions
+from headway.options import (
+    Data,
+    DataOptions,
+    DecodingOptions,
+    RuntimeOptions,
+    TrainOptions,
+    as_path,
+)
 from headway.runtime import Runtime
 from headway.tasks import task_named
 from headway.text.tokenizer import Tokenizer
@@ -61,8 +68,7 @@ class Model:
 
     def evaluate(self, task: str, data: Data, **options: Any) -> dict[str, Any]:
         """The scores that `headway eval --json` prints."""
-        self.network.eval()
-        with self._runtime.active():
+        with self._runtime.active(), self.network.evaluating():
             scores = task_named(task).evaluate(
                 self._bundle, data, DataOptions.of(options), self._runtime
             )
@@ -77,7 +83,7 @@ class Model:
 
     def save(self, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Write a model folder, as after a training loop of your own."""
-        check_destination(path := Path(folder).expanduser(), overwrite)
+        check_destination(path := as_path(folder), overwrite)
         info = self._bundle.info
         if self._checksums() != self._scored_weights:  # the stored scores are of other weights
             info = info | {"metrics": {}, "outcome": "changed by hand"}
@@ -94,7 +100,7 @@ def load(model: str | os.PathLike[str], task: str | None = None, **options: Any)
     """Open a model folder."""
     if task is not None:
         task_named(task)
-    runtime, folder = Runtime(RuntimeOptions.of(options)), Path(model).expanduser()
+    runtime, folder = Runtime(RuntimeOptions.of(options)), as_path(model)
     return Model(load_folder(folder), runtime, folder)
 
 

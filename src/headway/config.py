@@ -1,6 +1,7 @@
 """The settings that decide what a transformer computes."""
 
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, Literal, get_args, get_origin
 
 from headway.errors import OptionError
@@ -38,7 +39,7 @@ class Config:
         for name, kind in Config.__annotations__.items():
             value = getattr(self, name)
             least = 0 if name.endswith("_layers") else 1
-            if kind is int and (not isinstance(value, int) or value < least):
+            if kind is int and (not isinstance(value, Integral) or int(value) < least):
                 raise OptionError(f"{name} must be a whole number from {least}, not {value!r}.")
             if get_origin(kind) is Literal and value not in get_args(kind):
                 raise OptionError(f"{name} must be one of {get_args(kind)}, not {value!r}.")

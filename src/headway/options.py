@@ -4,8 +4,10 @@ import difflib
 import math
 import numbers
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import Field, dataclass, field, fields
+from pathlib import Path
 from typing import Any, Literal, Self, get_args, get_origin
 
 from headway.errors import OptionError
@@ -16,6 +18,14 @@ Data = str | os.PathLike[str] | Sequence[str]  # a file, a folder, or texts
 def option(help: str, default: Any = None, **limits: float) -> Any:
     """`None` means that Headway chooses. Limits are `least`, `above`, `most` and `below`."""
     return field(default=default, metadata={"help": help, **limits})
+
+
+def as_path(name: object) -> Path:
+    if not isinstance(name, str | os.PathLike):
+        raise OptionError(f"Expected a path, not {type(name).__name__}.")
+    if len(text := os.fspath(name)) > 4096 or "\0" in text or re.search(r"[^/\\]{240}", text):
+        raise OptionError(f"{text[:30]!r}... is not a path. To pass text itself, put it in a list.")
+    return Path(os.path.expanduser(name))  # noqa: PTH111 (Path's form fails on a name like ~notes)
 
 
 def flag(name: str) -> str:
@@ -131,9 +141,9 @@ class RunOptions(Options):
     valid: Data | None = option("Validation data. By default it is held out from DATA.")
     valid_fraction: float | None = option("Share held out; 0 trains on all.", least=0, below=1)
     test: Data | None = option("Data to score once, at the end.")
-    epochs: float | None = option("Budget, in passes over the data.", above=0)
+    epochs: float | None = option("Budget, in passes over the data.", above=0, most=1_000_000)
     steps: int | None = option("Budget, in optimizer steps.", least=1)
-    minutes: float | None = option("Budget for the whole command.", above=0)
+    minutes: float | None = option("Budget for the whole command.", above=0, most=1_000_000)
     batch_size: int | None = option("Examples in an optimizer step.", least=1, most=1 << 20)
     optimizer: Literal["auto", "adam", "adamw", "muon"] | None = option(
         "auto is Muon, with AdamW for embeddings and vectors."
@@ -161,7 +171,9 @@ class DecodingOptions(Options):
     temperature: float | None = option("Higher is more random; 0 is greedy.", least=0)
     top_k: int | None = option("Sample from the k likeliest tokens; 0 is all.", least=0)
     top_p: float | None = option("Sample from the likeliest that add up to p.", above=0, most=1)
-    repetition_penalty: float | None = option("Above 1, discourage tokens already seen.", above=0)
+    repetition_penalty: float | None = option(
+        "Above 1, discourage tokens already seen.", least=0.01, most=100
+    )
     stop: list[str] | None = option("End before this text. May be given several times.")
     seed: int | None = option("Makes sampling repeatable.", least=0, below=1 << 63)
     next_tokens: int | None = option("List the N likeliest next tokens instead.", least=1)

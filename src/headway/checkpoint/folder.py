@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -46,10 +47,10 @@ def holds_model(folder: Path) -> bool:
 
 def check_destination(folder: Path, overwrite: bool) -> None:
     """Refuse a place where saving would destroy something."""
-    if not folder.exists():
+    if not os.path.lexists(folder):
         return
     if not folder.is_dir():
-        raise ModelError(f"{folder} exists and is a file. Choose another --out.")
+        raise ModelError(f"{folder} exists and is not a folder. Choose another --out.")
     if not os.access(folder, os.W_OK):
         raise ModelError(f"Cannot write to {folder}. Choose another --out.")
     present = files.visible_files(folder)
@@ -90,11 +91,10 @@ def _card_is_ours(folder: Path) -> bool:
     """False if someone wrote or edited the README, which is then left alone."""
     if not (card := folder / "README.md").exists():
         return True
-    info = folder / "headway.json"
-    return (
-        info.exists()
-        and hashlib.sha256(card.read_bytes()).hexdigest().encode() in info.read_bytes()
-    )
+    with suppress(OSError, ValueError, KeyError):
+        written = files.read_json(folder / "headway.json")["card_sha256"]
+        return written == hashlib.sha256(card.read_bytes()).hexdigest()
+    return False
 
 
 def load_folder(folder: Path) -> Bundle:

@@ -3,8 +3,10 @@
 import ctypes
 import gc
 import io
+import signal
 import sys
 import time
+from types import FrameType
 
 from headway.errors import HeadwayError, TrainingFailed
 
@@ -24,10 +26,17 @@ def main() -> None:
         gc.freeze()  # spares the interpreter a last walk through all of torch's objects
 
 
+def _as_ctrl_c(number: int, frame: FrameType | None) -> None:
+    """Job schedulers and containers stop a program with SIGTERM, and that too should save."""
+    handler = signal.getsignal(signal.SIGINT)
+    (handler if callable(handler) else signal.default_int_handler)(number, frame)
+
+
 def _tune_process() -> None:
     """Settings for the whole process, which is why the library itself leaves them alone."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write any character, in any locale
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
+    signal.signal(signal.SIGTERM, _as_ctrl_c)
     gc.set_threshold(200_000)  # importing torch would otherwise set off hundreds of collections
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         # Keep freed memory, or each step pays to fault its tensors in again.

@@ -85,6 +85,8 @@ def generate(
     """Continue each TEXT. With none, write from the start."""
     if texts and input:
         raise OptionError("Pass TEXT or --input, not both.")
+    if not input and (unused := pick(DataOptions, options)):
+        raise OptionError(f"--{min(unused)} says how to read --input, which was not given.")
     decoding = pick(DecodingOptions, options)
     from headway.data.text import read_inputs
 

@@ -14,7 +14,7 @@ from typing import Any, TextIO
 import chardet
 
 from headway.errors import DataError, OptionError
-from headway.options import DataOptions
+from headway.options import DataOptions, as_path
 
 _DETECT_BYTES = 1 << 22
 _TABLES = {".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx"}
@@ -30,7 +30,7 @@ def find_files(
     """The text of a file, a folder or standard input (-), and the folder's binary files."""
     if name == "-":
         return [TextFile(sys.stdin.buffer.read(), options.encoding)], []
-    if not (path := Path(name).expanduser()).is_dir() or name == "":
+    if not (path := as_path(name)).is_dir() or name == "":
         # A pipe can be read only once, and there are several passes to make.
         file = TextFile(path.read_bytes() if path.is_fifo() else path, options.encoding)
         if Path(path.name.lower().removesuffix(".gz")).suffix in _TABLES and not options.format:
@@ -75,6 +75,11 @@ class TextFile:
             raise NotText(
                 f"{self.name} is a binary file, not text. If it is text, pass --encoding."
             )
+        if not found.startswith("utf") and _is_nearly_utf8(head):
+            raise DataError(
+                f"{self.name} looks like UTF-8 with some damaged bytes. Remove them, as with "
+                "`iconv -c -f UTF-8 -t UTF-8`, or pass its true --encoding."
+            )
         # What follows the part that was examined may need more of the same encoding.
         return {"ascii": "utf-8", "iso8859-1": "cp1252"}.get(found, found)
 
@@ -103,6 +108,12 @@ class TextFile:
         except (OSError, EOFError, zlib.error) as error:
             reason = getattr(error, "strerror", None) or error
             raise DataError(f"Cannot read {self.name}: {reason}.") from None
+
+
+def _is_nearly_utf8(head: bytes) -> bool:
+    """Such a file also fits some one-byte encoding, in which all its accents would be wrong."""
+    damaged = head.decode(errors="replace").count("\ufffd")
+    return len(head) - len(head.decode("ascii", "ignore")) > 4 * damaged > 0
 
 
 def _named(encoding: str) -> str:

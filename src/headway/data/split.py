@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 
@@ -25,11 +26,14 @@ class Split:
     def __init__(self, text: Text, fraction: float, seed: int) -> None:
         self.text, self.fraction, self.salt = text, fraction, seed.to_bytes(8)
         self.by_example = text.unit == "line" or text.examples >= _MANY_FILES
-        self.threshold = b""
+        self.threshold, self.too_common = b"", set[bytes]()
         if self.by_example and fraction:
             # A threshold taken from the data gives both sides examples, however few there are.
             whole = (piece for piece in islice(text.pieces(), 20_000) if _is_whole(piece))
-            lots = sorted({self._lot(piece) for piece in whole})
+            copies = Counter(map(self._lot, whole))
+            most = max(1, fraction * copies.total())  # more copies would fill the held-out side
+            self.too_common = {lot for lot, count in copies.items() if count > most}
+            lots = sorted(copies.keys() - self.too_common)
             if len(lots) > 1:
                 self.threshold = lots[min(max(1, round(fraction * len(lots))), len(lots) - 1)]
 
@@ -37,7 +41,8 @@ class Split:
         """Each piece of a share of the text, and whether it is held out."""
         for piece in self.text.pieces(share):
             if self.by_example and _is_whole(piece):
-                yield bool(self.threshold) and self._lot(piece) < self.threshold, piece
+                lot = self._lot(piece) if self.threshold else b""
+                yield lot < self.threshold and lot not in self.too_common, piece
                 continue
             cut = max(1, piece.total - int(piece.total * self.fraction)) - piece.start
             if cut <= 0 or cut >= len(piece.text):

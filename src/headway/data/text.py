@@ -45,6 +45,7 @@ class Text:
             self.unit = options.unit or usual_unit or "line"
             self._by_line, name = False, "The list"
 
+        self.encodings = {each.encoding for each in self.documents if isinstance(each, TextFile)}
         self.lengths: list[int] = []
         self.bytes = self.examples = 0
         digest = hashlib.sha256()
@@ -97,7 +98,12 @@ def read_inputs(path: str, options: DataOptions) -> list[str]:
 
 
 def checked_texts(texts: object) -> list[str]:
-    if isinstance(texts, bytes | dict) or not isinstance(texts, Iterable):
+    # Iterating over a dict or a data frame would give the names of its columns.
+    if (
+        isinstance(texts, bytes | dict)
+        or hasattr(texts, "columns")
+        or not isinstance(texts, Iterable)
+    ):
         raise DataError(f"Expected text or a list of texts, not {type(texts).__name__}.")
     items = list(texts)
     for number, text in enumerate(items, 1):

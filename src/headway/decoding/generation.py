@@ -35,7 +35,7 @@ class Generator:
     def __init__(self, bundle: Bundle, options: DecodingOptions, runtime: Runtime) -> None:
         self.tokenizer, self.options, self.runtime = bundle.tokenizer, options, runtime
         self.settings = Sampling.of(options, bundle.generation)
-        self.decoder = Decoder(bundle.network.eval(), runtime, self.tokenizer.end_id)
+        self.decoder = Decoder(bundle.network, runtime, self.tokenizer.end_id)
         self._noted: set[str] = set()
 
     def stream(self, prompt: str) -> Iterator[str]:
@@ -102,7 +102,7 @@ class Generator:
         return [
             Generation(
                 next_tokens=[
-                    NextToken(self.tokenizer.decode([token], special=True), probability)
+                    NextToken(self.tokenizer.spell(token), probability)
                     for token, probability in zip(tokens, probabilities, strict=True)
                 ]
             )

@@ -58,9 +58,13 @@ class Decoder:
     def next_logits(self, rows: list[list[int]], cache: Cache | None = None) -> Tensor:
         """`[rows, vocabulary]`: only each row's last token is projected to the vocabulary."""
         tokens = Packed.of(rows).to(self.runtime.device)
-        with self.runtime.active(), self.runtime.autocast(len(tokens.ids)):
+        with (
+            self.runtime.active(),
+            self.runtime.autocast(len(tokens.ids)),
+            self.network.evaluating(),
+        ):
             hidden = self.network.hidden_states(tokens, cache=cache)
-            return self.network.head(hidden[tokens.layout.offsets[1:] - 1]).cpu()
+            return self.network.head(hidden[tokens.layout.offsets[1:] - 1]).float().cpu()
 
     def _release_rows(self) -> None:
         """Finished rows leave. So do rows whose context is full, to come back with half of it."""

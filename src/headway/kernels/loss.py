@@ -18,11 +18,11 @@ def vocabulary_loss(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     counted = targets >= 0
     with torch.autocast(hidden.device.type, enabled=False):  # scores come from fp32 logits
         losses = [
-            kernels.cross_entropy(rows @ weight.T, wanted, gradient=False).sum()
+            kernels.cross_entropy(rows @ weight.float().T, wanted, gradient=False).sum()
             for rows, wanted in _chunks(weight, hidden[counted].float(), targets[counted])
             if len(rows)
         ]
-    return sum(losses, start=weight.new_zeros(()))
+    return sum(losses, start=torch.zeros((), device=weight.device))
 
 
 def _chunks(weight: Tensor, *tensors: Tensor) -> Any:

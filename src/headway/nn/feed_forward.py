@@ -7,6 +7,7 @@ from torch.nn import functional as F
 
 from headway import kernels
 from headway.config import Activation
+from headway.errors import OptionError
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
@@ -22,6 +23,8 @@ class PositionwiseFeedForward(nn.Module):
         self, d_model: int, d_ff: int, *, activation: Activation = "relu", bias: bool = True
     ) -> None:
         super().__init__()
+        if activation not in ACTIVATIONS:
+            raise OptionError(f"activation must be one of {', '.join(ACTIVATIONS)}.")
         self.expand = nn.Linear(d_model, d_ff, bias=bias)
         self.activation = ACTIVATIONS[activation]
         self.output = nn.Linear(d_ff, d_model, bias=bias)

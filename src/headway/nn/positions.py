@@ -14,7 +14,7 @@ def positions_of(x: Tensor, mask: Mask) -> Tensor:
     """Each token's place in its sequence. Padding takes up no places, whichever side it is on."""
     if isinstance(mask, Packed):
         return mask.positions
-    if mask is not None and mask.dim() == 2 and len(mask) == len(x):
+    if mask is not None and mask.dim() == 2 and len(mask) in (1, len(x)):
         return (mask.bool().cumsum(dim=1) - 1).clamp(min=0)
     return torch.arange(x.shape[-2], device=x.device)
 

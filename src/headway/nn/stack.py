@@ -18,6 +18,8 @@ from headway.nn.positions import PositionalEncoding, positions_of, rotation_at
 class Stack(nn.Module):
     def __init__(self, config: Config, num_layers: int, cross_attention: bool = False) -> None:
         super().__init__()
+        if num_layers < 0:
+            raise OptionError(f"A stack cannot have {num_layers} layers.")
         self.config = config
         self.embedding = nn.Embedding(config.vocab_size, config.d_model)
         nn.init.normal_(self.embedding.weight, std=config.d_model**-0.5)  # size 1 once scaled

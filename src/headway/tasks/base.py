@@ -31,6 +31,7 @@ class Recipe:
     warmup: float  # steps or, below 1, a share of the run
     decay: float  # the share of the run over which the rate falls to zero
     weight_decay: float
+    dropout: float
     eval_every: int
     log_every: int
     patience: int

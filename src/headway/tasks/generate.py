@@ -3,6 +3,7 @@
 import math
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +22,9 @@ from headway.errors import DataError
 from headway.nn import Transformer
 from headway.options import Data, DataOptions, TrainOptions
 from headway.runtime import Runtime
-from headway.tasks import scratch
+from headway.tasks import sizing
 from headway.tasks.base import Plan, Scores
+from headway.tasks.recipe import plan_recipe
 from headway.text.learn import learn_tokenizer
 from headway.text.tokenizer import Tokenizer
 
@@ -43,7 +45,7 @@ class Generate:
         runtime: Runtime,
     ) -> Plan:
         source = sources["train"]
-        reading = scratch.plan_reading(options, source.bytes, operations_left())
+        reading = sizing.plan_reading(options, source.bytes, source.examples, operations_left())
         fraction = 0.0 if "valid" in sources else options.valid_fraction
         if fraction is None:
             fraction = default_fraction(source.bytes * reading.share)
@@ -64,13 +66,16 @@ class Generate:
             for piece in sources[name].pieces():
                 writers[name].add(piece)
         corpora = {name: corpus for name, writer in writers.items() if (corpus := writer.finish())}
-        for name in sources.keys() - corpora.keys():
-            raise DataError(f"The {name} data has no tokens in it.")
+        if empty := sources.keys() - corpora.keys():
+            raise DataError(f"The {min(empty)} data has no tokens in it.")
 
-        train, valid = corpora["train"], corpora.get("valid")
-        config, recipe = scratch.plan_model(
-            options, len(tokenizer), train, valid, operations_left()
+        if options.epochs:  # they count passes over all the text, not over the share that was read
+            options = replace(options, epochs=options.epochs / reading.share)
+        config, budget = sizing.plan_model(
+            options, len(tokenizer), corpora["train"], operations_left()
         )
+        train = TrainingWindows(corpora["train"], config.max_len)
+        recipe = plan_recipe(options, config, budget, train, self.examples(folder, "valid", config))
         _describe(source, reading, corpora, options, runtime)
         tokens = {name: corpus.targets for name, corpus in corpora.items()}
         summary = source.summary | {"tokenizer": reading.tokenizer, "tokens": tokens}
@@ -85,7 +90,7 @@ class Generate:
         return windows(Corpus(folder / split), config.max_len)
 
     def network(self, config: Config) -> Transformer:
-        return scratch.initial_network(config)
+        return sizing.initial_network(config)
 
     def loss(self, network: Transformer, batch: Batch) -> Tensor:
         return network.head.loss(network.hidden_states(batch.tokens), batch.labels)
@@ -113,7 +118,7 @@ class Generate:
         self, bundle: Bundle, data: Data, options: DataOptions, runtime: Runtime
     ) -> dict[str, Any]:
         text, config = self.read(data, options, bundle.info["data"]), bundle.network.config
-        _note_skipped(text, runtime)
+        _note_reading(text, runtime)
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             writer = CorpusWriter(Path(folder, "test"), bundle.tokenizer, text.unit, False)
             for piece in text.pieces():
@@ -121,7 +126,7 @@ class Generate:
             if not (corpus := writer.finish()):
                 raise DataError("The model's tokenizer finds no tokens in this text.")
             _note_unknown("the", corpus, runtime)
-            with kernels.tuned(runtime.repays_tuning(scratch.operations(config) * corpus.targets)):
+            with kernels.tuned(runtime.repays_tuning(sizing.operations(config) * corpus.targets)):
                 scores = self.score(bundle.network, ScoringWindows(corpus, config.max_len), runtime)
         return {"examples": text.examples, **scores, "unit": text.unit}
 
@@ -139,7 +144,7 @@ def _decoding(source: Text, tokenizer: Tokenizer, config: Config) -> dict[str, A
 
 def _describe(
     source: Text,
-    reading: scratch.Reading,
+    reading: sizing.Reading,
     corpora: dict[str, Corpus],
     options: TrainOptions,
     runtime: Runtime,
@@ -147,11 +152,11 @@ def _describe(
     counts = ", ".join(f"{corpus.targets:,} {name}" for name, corpus in corpora.items())
     examples = f"{source.examples:,} {source.unit}{'s' * (source.examples > 1)}"
     runtime.note(f"Data: {_size(source.bytes)} in {examples}; {reading.tokenizer} tokens: {counts}")
-    _note_skipped(source, runtime)
+    _note_reading(source, runtime)
     if reading.share < 1:
         runtime.note(
             f"The budget cannot cover all the text, so {_size(corpora['train'].counts['bytes'])} "
-            "from all through it is used. --epochs 1 reads everything."
+            "from all through it is used."
         )
     if "valid" not in corpora:
         why = "as asked" if options.valid_fraction == 0 else "as the data is too small to split"
@@ -160,7 +165,9 @@ def _describe(
         _note_unknown(f"the {name}", corpus, runtime)
 
 
-def _note_skipped(text: Text, runtime: Runtime) -> None:
+def _note_reading(text: Text, runtime: Runtime) -> None:
+    if unusual := sorted(text.encodings - {"utf-8", "utf-8-sig"}):
+        runtime.note(f"Read as {', '.join(unusual)}. If that is wrong, pass --encoding.")
     if text.skipped:
         runtime.note(f"Files skipped as not text: {len(text.skipped):,}, such as {text.skipped[0]}")
 

@@ -16,8 +16,11 @@ SPECIAL = {"pad": "[PAD]", "bos": "[CLS]", "eos": "[SEP]", "unk": "[UNK]"}
 _BPE_PIECE = (
     r"[ '’]?[\p{L}\p{M}]{1,32}| ?\p{N}{1,4}| ?[^\s\p{L}\p{M}\p{N}]{1,32}|\s{1,64}(?!\S)|\s{1,64}"
 )
-_WORD = r"[\p{L}\p{M}\p{N}_]+(?:['’-][\p{L}\p{M}\p{N}]+)*|\n|\S"
-_NEEDLESS_SPACE = r" (?=[.,;:!?)\]\n])|(?<=[\n(\[]) "
+# In scripts without spaces a run of letters is a whole sentence, so each character is a word.
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+_LETTER = rf"[\p{{L}}\p{{M}}\p{{N}}_&&[^{_UNSPACED}]]"
+_WORD = rf"{_LETTER}+(?:['’-]{_LETTER}+)*|\n|\S"
+_NEEDLESS_SPACE = rf" (?=[.,;:!?)\]\n，。！？、{_UNSPACED}])|(?<=[\n(\[{_UNSPACED}]) "
 
 
 def learn_tokenizer(kind: str, texts: Iterable[str], size: int, mark_start: bool) -> Tokenizer:

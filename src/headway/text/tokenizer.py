@@ -28,6 +28,11 @@ class Tokenizer:
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
         return self.core.decode(ids, skip_special_tokens=not special)
 
+    def spell(self, token: int) -> str:
+        """A token on its own. One that is only part of a character goes by its number."""
+        text = self.decode([token], special=True)
+        return f"<token {token}>" if "\ufffd" in text else text
+
     def settings(self) -> dict[str, Any]:
         """The contents of tokenizer_config.json."""
         return {

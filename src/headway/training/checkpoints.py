@@ -16,7 +16,7 @@ from torch import Tensor
 from headway.checkpoint import files
 from headway.checkpoint.folder import FORMAT_VERSION
 from headway.config import Config
-from headway.errors import ModelError
+from headway.errors import ModelError, TrainingFailed
 from headway.tasks.base import Plan, Recipe
 from headway.text.tokenizer import Tokenizer
 
@@ -26,7 +26,7 @@ class Checkpoint:
 
     def __init__(self, out: Path) -> None:
         named = out if out.name not in ("", "..") else out.resolve()
-        self.folder = named.with_name(named.name + ".checkpoint")
+        self.folder = named.parent / f"{named.name}.checkpoint"
         self.data, self.model = self.folder / "data", self.folder / "model"
         self._run, self._state = self.folder / "run.json", self.folder / "state.safetensors"
 
@@ -116,7 +116,10 @@ class Checkpoint:
 
     def save_state(self, tensors: dict[str, Tensor], numbers: dict[str, Any]) -> None:
         metadata = {"state": json.dumps(numbers)}
-        files.replace_file(self._state, lambda path: save_file(tensors, path, metadata))
+        try:
+            files.replace_file(self._state, lambda path: save_file(tensors, path, metadata))
+        except ModelError as error:
+            raise TrainingFailed(f"{error} --resume goes on from the last checkpoint.") from None
 
     def load_state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         with self.reading(), safe_open(self._state, "pt") as file:

@@ -122,9 +122,8 @@ class Trainer:
         return total.item(), count
 
     def score(self, split: str) -> Scores:
-        scores = self.task.score(self.network.eval(), self.splits[split], self.runtime)
-        self.network.train()
-        return scores
+        with self.network.evaluating():
+            return self.task.score(self.network, self.splits[split], self.runtime)
 
     def validate(self) -> Scores:
         state, metric = self.state, self.recipe.best_by

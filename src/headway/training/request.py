@@ -44,10 +44,8 @@ def describe(task: Task, sources: dict[str, Source], options: TrainOptions) -> d
     }
 
 
-def changes(saved: dict[str, Any], task: Task, data: Data, options: TrainOptions) -> list[str]:
-    """Where a request to resume departs from the saved one. What it leaves out is reused."""
-    whole = TrainOptions.of(saved["options"] | options.given())
-    now = describe(task, read_sources(task, data, whole), whole)
+def changes(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """Where a request to resume departs from the saved one."""
     found = [
         f"the {split} data"
         for split, digest in now["sha256"].items()

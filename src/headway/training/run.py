@@ -2,7 +2,9 @@
 
 import math
 import os
+from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -18,9 +20,9 @@ from headway.checkpoint.folder import (
     save_folder,
 )
 from headway.errors import ModelError, OptionError, TrainingFailed
-from headway.options import Data, TrainOptions
+from headway.options import Data, TrainOptions, as_path
 from headway.runtime import Runtime
-from headway.tasks.base import Plan, Task
+from headway.tasks.base import Plan, Source, Task
 from headway.training import request
 from headway.training.checkpoints import Checkpoint
 from headway.training.loop import Trainer
@@ -32,26 +34,36 @@ _COMPLETE = ("finished", "stopped early")
 
 class Run:
     def __init__(self, task: Task, data: Data, options: TrainOptions, started: float) -> None:
-        self.task, self.data, self.options = task, data, options
-        self.runtime, self.clock = Runtime(options), Clock(started, options.minutes)
-        self.out = Path(options.out or f"{_stem(data)}-{task.name}").expanduser()
+        request.check_options(task, options)
+        self.task, self.data, self.options, self.started = task, data, options, started
+        self.out = as_path(options.out or f"{_stem(data)}-{task.name}")
         self.checkpoint = Checkpoint(self.out)
+        self.may_replace = options.overwrite
+        self.runtime = Runtime(options)
         self.request: dict[str, Any] = {}
+
+    @cached_property
+    def sources(self) -> dict[str, Source]:
+        """Read only once, as they may be pipes."""
+        return request.read_sources(self.task, self.data, self.options)
+
+    @cached_property
+    def clock(self) -> Clock:
+        return Clock(self.started, self.options.minutes)
 
     def execute(self) -> Bundle:
         """Train and save the model, or load it if --resume finds the run already finished."""
-        request.check_options(self.task, self.options)
-        runtime, resume = self.runtime, self.options.resume
-        with self.checkpoint.locked(), runtime.active(), runtime.own_random_state():
+        resume, plan = self.options.resume, None
+        with self.checkpoint.locked():
             if resume and self.checkpoint.has_run:
                 plan = self._resume()
             elif resume and (finished := self._finished_model()):
-                runtime.note(f"{self.out} has already finished training.")
+                self.runtime.note(f"{self.out} has already finished training.")
                 return finished
-            else:
-                plan = self._prepare()
-            with torch.enable_grad(), kernels.tuned(plan.recipe.tuned_kernels):
-                bundle = self._train(plan)
+            with self.runtime.active(), self.runtime.own_random_state(), torch.enable_grad():
+                plan = plan or self._prepare()
+                with kernels.tuned(plan.recipe.tuned_kernels):
+                    bundle = self._train(plan)
             return self._save(bundle)
 
     def _prepare(self) -> Plan:
@@ -61,9 +73,9 @@ class Run:
                 f"{checkpoint.folder} holds an unfinished run. "
                 "Pass --resume to continue it, or --overwrite to start afresh."
             )
-        check_destination(self.out, options.overwrite)
-        sources = request.read_sources(self.task, self.data, options)
-        self.request = request.describe(self.task, sources, options)
+        for folder in self.out, checkpoint.model:
+            check_destination(folder, options.overwrite)
+        self.request = request.describe(self.task, self.sources, options)
 
         tuned, rate = True, math.inf
         if options.minutes:
@@ -71,7 +83,7 @@ class Run:
             rate = runtime.training_rate(tuned)
         with checkpoint.new_data() as folder:
             plan = self.task.prepare(
-                sources, options, folder, lambda: rate * max(self.clock.left, 0.1), runtime
+                self.sources, options, folder, lambda: rate * max(self.clock.left, 0.1), runtime
             )
         # A budget in steps must give the same weights whether or not kernels are compiled yet.
         tuned &= runtime.repays_tuning(plan.recipe.expected_operations, bool(options.minutes))
@@ -80,41 +92,46 @@ class Run:
         return plan
 
     def _resume(self) -> Plan:
-        plan, self.request, overwrite = self.checkpoint.load_run()
-        self._require_same(self.request)
-        check_destination(self.out, overwrite or self.options.overwrite or bool(self._our_model()))
-        self.options = replace(self.options, **self.request["options"])
-        self.runtime = Runtime(self.options)
-        self.clock = Clock(self.clock.started, self.options.minutes)
+        plan, saved, overwrite = self.checkpoint.load_run()
+        self._adopt(saved)
+        self.may_replace |= overwrite
+        self._check_out()
         log_every = self.options.log_every or plan.recipe.log_every
         return replace(plan, recipe=replace(plan.recipe, log_every=log_every))
 
     def _finished_model(self) -> Bundle | None:
+        """With --overwrite too, only the very same request counts, and any other starts afresh."""
         if not holds_model(self.out):
             return None
-        try:
-            bundle = load_folder(self.out)
-            self._require_same(bundle.info)
-        except (ModelError, OptionError):
-            if self.options.overwrite:
-                return None
-            raise
-        return bundle if bundle.info["outcome"] in _COMPLETE else None
+        if self.options.overwrite:
+            self.request = request.describe(self.task, self.sources, self.options)
+        else:
+            self._adopt(load_folder(self.out).info)
+        return load_folder(self.out) if self._outcome_in_out() in _COMPLETE else None
 
-    def _require_same(self, saved: dict[str, Any]) -> None:
-        if changed := request.changes(saved, self.task, self.data, self.options):
+    def _adopt(self, saved: dict[str, Any]) -> None:
+        """Take up an earlier request, with its options for those that were left out."""
+        self.options = TrainOptions.of(saved["options"] | self.options.given())
+        self.runtime = Runtime(self.options)
+        if changed := request.changes(
+            saved, request.describe(self.task, self.sources, self.options)
+        ):
             raise OptionError(
                 f"Cannot resume {self.out}, as something has changed: {', '.join(changed)}. "
                 "Change it back, or start afresh with --overwrite in place of --resume."
             )
+        self.request = {key: saved[key] for key in ("task", "sha256", "options")}
 
-    def _our_model(self) -> dict[str, Any]:
-        """The model folder's headway.json, if it came from this same request."""
-        try:
+    def _outcome_in_out(self) -> str | None:
+        """How the model folder's run ended, if it came from this same request."""
+        with suppress(OSError, ValueError, KeyError):
             info = files.read_json(files.current(self.out, "headway.json"))
-        except (OSError, ValueError):
-            return {}
-        return info if info == info | self.request else {}
+            if all(info[key] == value for key, value in self.request.items()):
+                return info["outcome"]
+        return None
+
+    def _check_out(self) -> None:
+        check_destination(self.out, self.may_replace or bool(self._outcome_in_out()))
 
     def _train(self, plan: Plan) -> Bundle:
         runtime, checkpoint, recipe = self.runtime, self.checkpoint, plan.recipe
@@ -125,7 +142,7 @@ class Run:
                 if (examples := self.task.examples(checkpoint.data, split, plan.config))
             }
         runtime.seed(recipe.seed)
-        network = self.task.network(plan.config).to(runtime.device)
+        network = self.task.network(replace(plan.config, dropout=recipe.dropout)).to(runtime.device)
         trainer = Trainer(network, self.task, splits, recipe, runtime, self.clock)
         if checkpoint.has_state:
             trainer.restore(checkpoint)
@@ -143,10 +160,9 @@ class Run:
         metrics = {"validation": state.kept_scores} if state.kept_scores else {}
         if outcome in _COMPLETE and "test" in splits:
             metrics["test"] = trainer.score("test")
-        settings = {"dropout": plan.config.dropout, "precision": runtime.arithmetic}
         info = self.request | {
             "data": plan.data,
-            "recipe": asdict(recipe) | settings,
+            "recipe": asdict(recipe) | {"precision": runtime.arithmetic},
             "outcome": outcome,
             "steps": state.step,
             "kept_step": kept_step,
@@ -158,7 +174,16 @@ class Run:
         info, note = bundle.info, self.runtime.note
         if info["outcome"] not in _COMPLETE:
             self._stop_short(bundle)
-        save_folder(bundle, self.out)
+        try:
+            if holds_model(self.out):  # one may have been put there while we trained
+                self._check_out()
+            save_folder(bundle, self.out)
+        except ModelError as error:
+            way_out = "--resume goes on from the last checkpoint."
+            with suppress(ModelError):
+                save_folder(bundle, self.checkpoint.model)
+                way_out = f"The trained model is in {self.checkpoint.model}."
+            raise TrainingFailed(f"{error} {way_out}") from None
         self.checkpoint.clear()
         if info["outcome"] == "stopped early":
             note(f"Stopped early: {info['recipe']['patience']} validations brought no gain.")
@@ -177,9 +202,10 @@ class Run:
             checkpoint.clear()  # resuming would only diverge again
         kept = "It had not yet learned anything to keep."
         if info["kept_step"]:
-            free = not holds_model(self.out) or self._our_model().get("outcome") == "interrupted"
+            free = not holds_model(self.out) or self._outcome_in_out() == "interrupted"
             save_folder(bundle, place := self.out if free else checkpoint.model)
             kept = f"The last good model, from step {info['kept_step']:,}, is in {place}."
+            kept += " A new run needs --overwrite." * diverged
         if diverged:
             raise TrainingFailed(
                 f"The loss diverged after {info['steps']:,} steps. Try a rate well below "
@@ -199,7 +225,7 @@ class Run:
             f"{config.encoder_layers + config.decoder_layers}, width {config.d_model}, heads "
             f"{config.num_heads}, context {config.max_len}, vocabulary {config.vocab_size:,}\n"
             f"Recipe: {recipe.optimizer} at {recipe.lr:g}, batch {recipe.batch_size}, "
-            f"weight decay {recipe.weight_decay:g}, dropout {config.dropout:g}; "
+            f"weight decay {recipe.weight_decay:g}, dropout {recipe.dropout:g}; "
             f"about {recipe.expected_steps:,} steps ({epochs:.1f} epochs) and "
             f"{duration(max(seconds, 1))} on {runtime}"
         )
@@ -210,5 +236,5 @@ class Run:
 def _stem(data: Data) -> str:
     if not isinstance(data, str | os.PathLike) or data == "-":
         return "data"
-    path = Path(os.path.abspath(data))  # noqa: PTH100 (a link keeps its own name)
+    path = Path(os.path.abspath(as_path(data)))  # noqa: PTH100 (a link keeps its own name)
     return path.name if path.is_dir() else Path(path.name.removesuffix(".gz")).stem
