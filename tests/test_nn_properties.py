@@ -130,7 +130,9 @@ def test_a_lone_rotary_layer_sees_only_distances():
     assert not torch.allclose(layer(x.flip(1)).flip(1), layer(x), atol=1e-4)
 
 
-def test_dropout_acts_only_in_training():
-    model, ids = language_model({"dropout": 0.5}), torch.tensor([[1, 2, 3]])
+@pytest.mark.parametrize("drop_whole_tokens", [False, True])
+def test_dropout_acts_only_in_training(drop_whole_tokens):
+    model = language_model({"dropout": 0.5, "drop_whole_tokens": drop_whole_tokens})
+    ids = torch.tensor([[1, 2, 3]])
     assert not torch.equal(model(ids), model(ids))
     assert torch.equal(model.eval()(ids), language_model({})(ids))

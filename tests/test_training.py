@@ -153,7 +153,14 @@ def test_the_best_weights_are_kept_and_patience_stops_the_run():
 )
 def test_a_resumed_run_equals_an_unbroken_one(prose, at_step, monkeypatch, stop, error, tuned):
     monkeypatch.setattr(Runtime, "repays_tuning", lambda *arguments: tuned)
-    options = {"epochs": 1.5, "dropout": 0.1, "eval_every": 7, "save_every": 10, "heads": 1}
+    options = {
+        "epochs": 4.5,
+        "batch_size": 32,
+        "dropout": 0.1,
+        "eval_every": 7,
+        "save_every": 10,
+        "heads": 1,
+    }
     unbroken = train(prose, out="unbroken", **options)
     at_step(24, stop)
     with pytest.raises(error):
@@ -162,7 +169,7 @@ def test_a_resumed_run_equals_an_unbroken_one(prose, at_step, monkeypatch, stop,
         train(prose, **options)
     resumed = headway.train("generate", prose, out="m", resume=True, quiet=True)
     assert same_weights(resumed, unbroken) and info() == info("unbroken")
-    assert history("loss") == history("loss", "unbroken")
+    assert history("loss") == history("loss", "unbroken") and info()["recipe"]["averaging"]
     assert not Path("m.checkpoint").exists()
 
 

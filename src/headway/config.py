@@ -34,6 +34,7 @@ class Config:
     embedding_norm: bool = False
     tie_embeddings: bool = False  # one matrix both embeds tokens and scores them
     dropout: float = 0.0
+    drop_whole_tokens: bool = False  # dropout blanks whole embeddings, not single values of them
 
     def __post_init__(self) -> None:
         for name, kind in Config.__annotations__.items():
@@ -81,5 +82,6 @@ STYLES: dict[str, dict[str, Any]] = {
         "bias": False,
         "scale_embeddings": False,
         "embedding_norm": True,
+        "drop_whole_tokens": True,
     },
 }

@@ -69,7 +69,7 @@ class Runtime:
     def autocast(self, rows: int = _FEW_ROWS) -> torch.autocast:
         """Multiply in our precision. Weights and the residual stream stay in fp32."""
         enabled = self.bf16 and (rows >= _FEW_ROWS or self.precision == "bf16")
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=enabled)
+        return torch.autocast(self.device.type, torch.bfloat16, enabled, cache_enabled=False)
 
     def has_time_to_tune(self, seconds: float) -> bool:
         """The CPU kernels take about ten seconds to compile, once, and under one to load."""

@@ -136,10 +136,14 @@ FAMILIES = {family.model_type: family for family in (NANOCHAT, HEADWAY)}
 
 def family_for(config: Config) -> Family:
     """The first family that can describe this design."""
-    config = replace(config, dropout=0.0)  # no part of what a trained model computes
+    # These are no part of what a trained model computes.
+    in_training: Settings = {
+        "dropout": config.dropout,
+        "drop_whole_tokens": config.drop_whole_tokens,
+    }
     for family in FAMILIES.values():
         with suppress(OptionError):
-            if family.read(family.write(config)) == config:
+            if replace(family.read(family.write(config)), **in_training) == config:
                 return family
     raise AssertionError("our own family describes every design")
 

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from headway import kernels
@@ -55,7 +56,7 @@ class Stack(nn.Module):
             rotation = rotation_at(positions, self.config)
         else:
             x = self.positions(x, positions)
-        x = kernels.dropout(self.embedding_norm(x), self.config.dropout if self.training else 0.0)
+        x = self._dropout(self.embedding_norm(x))
 
         for index, layer in enumerate(self.layers):
             x = layer(
@@ -68,6 +69,12 @@ class Stack(nn.Module):
                 cache=None if cache is None else cache.layer(index),
             )
         return self.final_norm(x)
+
+    def _dropout(self, x: Tensor) -> Tensor:
+        rate = self.config.dropout if self.training else 0.0
+        if rate and self.config.drop_whole_tokens:  # a text with gaps is hard to learn by heart
+            return x * (torch.rand_like(x[..., :1]) >= rate)
+        return kernels.dropout(x, rate)
 
 
 class _SizedStack(Stack):

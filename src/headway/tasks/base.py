@@ -32,6 +32,7 @@ class Recipe:
     decay: float  # the share of the run over which the rate falls to zero
     weight_decay: float
     dropout: float
+    averaging: float  # the model is a running mean over about this share of the latest steps
     eval_every: int
     log_every: int
     patience: int

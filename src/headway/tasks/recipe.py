@@ -46,6 +46,7 @@ def plan_recipe(
         decay=_DECAY,
         weight_decay=_given(options.weight_decay, round(shrink / max(lr, options.lr or 0), 3)),
         dropout=_given(options.dropout, dropout),
+        averaging=0.15 if repeats > 4 else 0.0,
         eval_every=eval_every,
         log_every=options.log_every or math.ceil(expected / 20),
         # Scores stall while the rate is flat and gain as it falls, so wait for that.

@@ -1,10 +1,11 @@
 """The training loop."""
 
+import copy
 import math
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -56,6 +57,7 @@ class Trainer:
         self.network, self.task, self.splits = network, task, splits
         self.recipe, self.runtime, self.clock = recipe, runtime, clock
         self.optimizer = Optimizer(network, recipe.optimizer, recipe.weight_decay, runtime.dtype)
+        self.average = copy.deepcopy(network) if recipe.averaging else network  # scored and kept
         self.order = Order(len(splits["train"]), recipe)
         self.state = State()
         self.kept: dict[str, Tensor] = {}
@@ -83,7 +85,8 @@ class Trainer:
                 display.update(state.step, state.progress, mean, pace.rate, pace.left, log)
                 if log:
                     self._log(mean)
-                if "valid" in self.splits and (last or state.step % recipe.eval_every == 0):
+                due = state.step % recipe.eval_every == 0 and pace.has_time_to_score
+                if "valid" in self.splits and (last or due):
                     scores = self.validate()
                     display.say(f"step {state.step:,}  validation {scores_line(scores)}")
                     if state.validations_without_gain >= recipe.patience and not last:
@@ -119,11 +122,19 @@ class Trainer:
         if not norm.isfinite():
             return math.nan, count
         self.optimizer.step(lr)
+        if self.recipe.averaging:
+            self._update_average()
         return total.item(), count
 
+    @torch.no_grad()
+    def _update_average(self) -> None:
+        share = min(1.0, 1 / (self.recipe.averaging * (self.state.step + 1)))
+        for mean, weight in zip(self.average.parameters(), self.network.parameters(), strict=True):
+            mean.lerp_(weight, share)
+
     def score(self, split: str) -> Scores:
-        with self.network.evaluating():
-            return self.task.score(self.network, self.splits[split], self.runtime)
+        with self.average.evaluating():
+            return self.task.score(self.average, self.splits[split], self.runtime)
 
     def validate(self) -> Scores:
         state, metric = self.state, self.recipe.best_by
@@ -143,16 +154,13 @@ class Trainer:
         record = {"step": state.step, "epoch": round(epoch, 3), "loss": loss}
         state.history.append(record | {"seconds": round(self.clock.spent, 2)})
         state.unlogged = []
-        if (
-            state.kept_scores is None
-            and loss < min(state.kept_loss, state.first_loss)
-            and self._healthy()
-        ):
+        lowest = min(state.kept_loss, state.first_loss)
+        if state.kept_scores is None and loss < lowest and self._healthy():
             self._keep()
             state.kept_loss = loss
 
     def _keep(self) -> None:
-        weights = self.optimizer.weights.items()
+        weights = self.average.named_parameters()
         self.kept = {name: weight.detach().to("cpu", copy=True) for name, weight in weights}
         self.state.kept_step = self.state.step
 
@@ -169,8 +177,15 @@ class Trainer:
         return not math.isfinite(loss) or state.bad_steps >= _BAD_STEPS_TO_DIVERGE
 
     def _tensors(self) -> dict[str, Tensor]:
-        weights = {f"weights.{name}": w.detach() for name, w in self.optimizer.weights.items()}
-        return weights | {f"optimizer.{name}": x for name, x in self.optimizer.state.items()}
+        groups: dict[str, Mapping[str, Tensor]] = {
+            "weights": self.optimizer.weights,
+            "optimizer": self.optimizer.state,
+        }
+        if self.recipe.averaging:
+            groups["average"] = dict(self.average.named_parameters())
+        return {
+            f"{group}.{k}": x.detach() for group, named in groups.items() for k, x in named.items()
+        }
 
     def save(self, checkpoint: Checkpoint) -> None:
         self.state.seconds = self.clock.spent

@@ -152,7 +152,7 @@ class Run:
         with Progress(runtime.quiet, bool(self.options.log_every)) as display:
             outcome = trainer.run(checkpoint, self.options.save_every, display)
 
-        state = trainer.state
+        state, network = trainer.state, trainer.average
         kept_step = state.step
         if state.kept_scores or outcome == "diverged":
             kept_step = state.kept_step

@@ -41,6 +41,7 @@ class Pace:
         self.closing_seconds = 0.25 + 5e-8 * weights
         self.began, self.tokens = time.monotonic(), -1
         self.rate = self.left = 0.0  # tokens a second, and seconds
+        self.has_time_to_score = True  # once more, before the closing one
 
     def advance(self, step: int, tokens: int) -> float:
         now = time.monotonic()
@@ -53,6 +54,7 @@ class Pace:
         closing = (self.closing_tokens + tokens) / self.rate if running else 0.0
         left = self.clock.left - self.closing_seconds - closing
         by_clock = self.progress_at_start + to_go * running / (running + left) if left > 0 else 1.0
+        self.has_time_to_score = left > closing
         self.progress = max(self.progress, step / self.steps, by_clock)
         self.left = min(left, (self.steps - step) * tokens / self.rate)
         return self.progress
