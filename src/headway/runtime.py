@@ -25,7 +25,7 @@ class Runtime:
         )
         self.dtype = torch.bfloat16 if self.bf16 else torch.float32
         # Larger passes leave the CPU's cache and gain nothing.
-        self.tokens_at_once = 4096 if self.device.type == "cpu" else 32768
+        self.tokens_at_once = 2048 if self.device.type == "cpu" else 32768
 
     def __str__(self) -> str:
         threads = self.threads or torch.get_num_threads()

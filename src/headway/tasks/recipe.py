@@ -28,7 +28,7 @@ def plan_recipe(
 
     # Repeated data needs regularising, unless there is too little of it to do more than recite.
     repeats = epochs if train.tokens > 2000 else 1
-    dropout = round(min(0.25, 0.05 * math.log2(max(1, repeats / 3))), 2)
+    dropout = round(min(0.2, 0.035 * math.log2(max(1, repeats / 3))), 2)
     forgettings = max(1, 0.6 * repeats)  # how often weight decay alone would shrink a weight by e
     shrink = 0.0 if optimizer == "adam" else min(forgettings / expected, 0.02)
 

@@ -17,7 +17,7 @@ from headway.options import TrainOptions
 _SHAPES = [(2, 64), (2, 128), (3, 128), (4, 128), (3, 192), (4, 192), (4, 256), (6, 256), (6, 320)]
 _GPU_SHAPES = [(6, 384), (8, 384), (8, 512), (12, 512), (12, 640), (12, 768)]
 _TOKENS_A_WEIGHT = 4  # a larger model pays once the budget gives it this many
-_WEIGHTS_A_TOKEN = 6  # of distinct text; more would only learn it by heart
+_WEIGHTS_A_TOKEN = 10  # of distinct text; more would only learn it by heart
 _DEFAULT_OPERATIONS = 1e14  # without a budget: some minutes of a laptop
 _DEFAULT_EPOCHS, MOST_EPOCHS = 10, 100
 _BYTES_A_TOKEN = {"bpe": 3.5, "char": 1.0, "word": 4.5}  # rough, and only for planning

@@ -68,6 +68,8 @@ class Trainer:
         scored = sum(examples.tokens for name, examples in self.splits.items() if name != "train")
         weights = sum(weight.numel() for weight in self.network.parameters())
         pace = Pace(self.clock, recipe.steps, state.progress, scored, weights)
+        # Having freed one large block, glibc reuses smaller ones rather than mapping each anew.
+        torch.empty(31 << 20, dtype=torch.uint8)
         saved_at = time.monotonic()
         with _deferring_ctrl_c() as ctrl_c:
             while state.progress < 1:
