@@ -44,9 +44,8 @@ class Layer(nn.Module):
             rotation = rotation_at(positions_of(x, mask), self.config)
 
         def attend_to_self(x: Tensor) -> Tensor:
-            return self.self_attention(x, mask=mask, causal=causal, rotation=rotation, cache=cache)[
-                0
-            ]
+            attend = self.self_attention
+            return attend(x, mask=mask, causal=causal, rotation=rotation, cache=cache)[0]
 
         def attend_to_memory(x: Tensor) -> Tensor:
             return self.cross_attention(x, memory, mask=memory_mask, query_mask=mask)[0]

@@ -42,11 +42,11 @@ class Stack(nn.Module):
         cache: Cache | None = None,
     ) -> Tensor:
         """`[batch, length, d_model]`, or `[tokens, d_model]` for packed tokens."""
+        if cache is not None and not (causal and isinstance(token_ids, Packed)):
+            raise OptionError("A cache needs a decoder, and packed tokens: Packed.of(token_ids).")
         if isinstance(token_ids, Packed):
             mask = token_ids if cache is None else cache.extend(token_ids)
             token_ids = token_ids.ids
-        elif cache is not None:
-            raise OptionError("A cache needs packed tokens: pass Packed.of(token_ids).")
 
         x = self.embedding(token_ids)
         if self.config.scale_embeddings:
