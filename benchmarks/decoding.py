@@ -54,9 +54,10 @@ def generate_and_score(data: Path, folder: Path) -> None:
             targets = rows[:, -(context // 2) :]
             torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
 
+    test_text.write_text(train_text.read_text())  # more text, so that starting up does not count
     scores = ours.evaluate("generate", test_text)
     _compare(
-        "scoring the test text",
+        "scoring 1 MB",
         scores["tokens"],
         lambda: ours.evaluate("generate", test_text),
         score_with_transformers,

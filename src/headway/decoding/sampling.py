@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -58,13 +59,21 @@ def choose(logits: Tensor, settings: Sampling, draws: list[float]) -> list[int]:
     if settings.suppress_tokens:
         logits = logits.index_fill(1, torch.tensor(settings.suppress_tokens), -math.inf)
     if settings.temperature < 1e-5:
-        return logits.argmax(dim=-1).tolist()
-    ids, vocabulary = None, logits.shape[1]
+        return logits.numpy().argmax(axis=-1).tolist()
+    odds = (logits / min(settings.temperature, 1e30)).softmax(dim=-1)
     if settings.top_k or settings.top_p < 1:
-        logits, ids = logits.topk(min(settings.top_k or vocabulary, vocabulary))
-    running_total = (logits / min(settings.temperature, 1e30)).softmax(dim=-1).cumsum(dim=-1)
-    # The last candidate is the one that takes the total to top_p.
-    last = torch.searchsorted(running_total, running_total[:, -1:] * settings.top_p)
-    wanted = running_total.gather(1, last) * torch.tensor(draws)[:, None]
-    chosen = torch.searchsorted(running_total, wanted, right=True).minimum(last)
-    return (chosen if ids is None else ids.gather(1, chosen)).flatten().tolist()
+        odds *= odds >= _lowest_allowed(odds, settings.top_k, settings.top_p)
+    return _reaching(odds, torch.tensor(draws)[:, None]).flatten().tolist()
+
+
+def _lowest_allowed(odds: Tensor, top_k: int, top_p: float) -> Tensor:
+    # NumPy sorts values without their indices, many times faster than torch sorts both.
+    falling = torch.from_numpy(np.sort(odds.numpy()))[:, -top_k:].flip(-1)
+    return falling.gather(1, _reaching(falling, top_p))
+
+
+def _reaching(odds: Tensor, share: Tensor | float) -> Tensor:
+    """`[rows, 1]`: the first place where the running total reaches this share of the whole."""
+    running_total = odds.cumsum(dim=-1)
+    wanted = running_total[:, -1:] * share
+    return torch.searchsorted(running_total, wanted.clamp(min=1e-30))  # never a place without odds

@@ -42,7 +42,8 @@ class Cache:
         memory[:, layout.rows, :, tokens.positions] = torch.stack([k, v], dim=1).float()
         keys, values = memory[:, :rows, :, :longest]
         queries = layout.pad(q.float()).transpose(1, 2)  # [rows, heads, new, d_k]
-        attended = F.scaled_dot_product_attention(queries, keys, values, self._visible)
+        with torch.autocast(q.device.type, enabled=False):  # it would convert the whole cache
+            attended = F.scaled_dot_product_attention(queries, keys, values, self._visible)
         return layout.unpad(attended.transpose(1, 2)).to(q.dtype)
 
     def keep(self, rows: list[int]) -> None:

@@ -126,7 +126,8 @@ class Generate:
             if not (corpus := writer.finish()):
                 raise DataError("The model's tokenizer finds no tokens in this text.")
             _note_unknown("the", corpus, runtime)
-            with kernels.tuned(runtime.repays_tuning(sizing.operations(config) * corpus.targets)):
+            work = sizing.operations(config) * corpus.targets
+            with kernels.tuned(runtime.has_time_to_tune(work / runtime.training_rate(False))):
                 scores = self.score(bundle.network, ScoringWindows(corpus, config.max_len), runtime)
         return {"examples": text.examples, **scores, "unit": text.unit}
 

@@ -38,7 +38,7 @@ class Pace:
         self.clock, self.steps = clock, steps
         self.progress = self.progress_at_start = progress
         self.closing_tokens = 0.6 * scored  # scoring a token is about half the work of training
-        self.closing_seconds = 0.25 + 5e-8 * weights
+        self.closing_seconds = 0.45 + 5e-8 * weights  # to save, and for Python to exit
         self.began, self.tokens = time.monotonic(), -1
         self.rate = self.left = 0.0  # tokens a second, and seconds
         self.has_time_to_score = True  # once more, before the closing one
