@@ -177,6 +177,13 @@ def test_scoring_counts_every_token_once_with_enough_context(corpus, length, max
         assert seen >= min(target - corpus.offsets[corpus.offsets < target][-1], length // 2)
 
 
+def test_ragged_batches_come_in_few_sizes():
+    windows = TrainingWindows(CountingCorpus(np.random.default_rng(0).integers(1, 40, 9000)), 64)
+    steps = np.arange(9000).reshape(-1, 100)
+    sizes = {len(batch.labels) for chosen in steps for batch in windows.batches(chosen, 2048)}
+    assert len(sizes) < 12 and min(sizes) > 1024
+
+
 @given(corpora, st.integers(2, 70), st.floats(0, 0.999))
 def test_an_epoch_covers_every_token_and_no_window_crosses_a_boundary(corpus, length, jitter):
     found = checked_targets(TrainingWindows(corpus, length), 4096, jitter)

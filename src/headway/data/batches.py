@@ -13,7 +13,7 @@ from headway.kernels import Layout
 from headway.nn import Packed
 from headway.nn.transformer import IGNORE
 
-_SIZE_STEP = 64  # oneDNN compiles a product for each new shape, so batches come in few sizes
+_SIZE_STEP = 64  # oneDNN compiles a product for each new shape, and keeps it: use few sizes
 
 
 @dataclass(frozen=True)
@@ -69,13 +69,14 @@ class _Windows:
         number = chosen - self._ends[sequence] + self._count(targets)
         starts, skips = self._place(number, targets, jitter)
         lengths = np.minimum(targets, self.length)
-        passes = (lengths.cumsum() - 1) // max_tokens
+        total = lengths.sum()  # in even passes of about max_tokens, with no small one left over
+        passes = (lengths.cumsum() - 1) * max(1, round(total / max_tokens)) // total
         for rows in np.split(np.arange(len(chosen)), np.flatnonzero(np.diff(passes)) + 1):
             yield self._pack((offsets + starts)[rows], lengths[rows], skips[rows])
 
     def _pack(self, starts: np.ndarray, lengths: np.ndarray, skips: np.ndarray) -> Batch:
         count = int((lengths - skips).sum())
-        if lengths.min() < lengths.max() and lengths.sum() > 4 * _SIZE_STEP:
+        if lengths.min() < lengths.max():
             # Filler repeats the start of the longest window, with no targets.
             longest = lengths.argmax()
             whole, part = divmod(-lengths.sum() % _SIZE_STEP, lengths[longest])
