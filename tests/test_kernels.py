@@ -1,5 +1,11 @@
 """Each tuned operation against its plain definition."""
 
+import os
+import platform
+import subprocess
+import sys
+from types import SimpleNamespace
+
 import pytest
 import torch
 from hypothesis import given
@@ -9,7 +15,8 @@ from torch.testing import assert_close
 
 from headway import kernels
 from headway.config import STYLES
-from headway.kernels import Layout, cpu, plain
+from headway.kernels import Layout, cpu, plain, simd
+from headway.kernels.check import agrees_with_plain
 from headway.kernels.loss import vocabulary_loss
 from headway.nn import Packed, TransformerLanguageModel
 
@@ -105,6 +112,20 @@ def test_nan_is_not_hidden(dtype):
     assert cpu.squared_relu(x).isnan().any() and cpu.rms_norm(x, 1e-6)[0].isnan().all()
     assert cpu.packed_attention(x, clean, clean, layout, layout, True).isnan().any()
     assert cpu.cross_entropy(x[:, 0], torch.zeros(4, dtype=torch.int64), False)[0].isnan()
+
+
+def test_the_check_on_first_use_notices_a_wrong_kernel():
+    assert agrees_with_plain(cpu)
+    assert not agrees_with_plain(SimpleNamespace(**vars(cpu) | {"squared_relu": F.relu}))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64" or simd.LANES == 8, reason="needs AVX-512")
+def test_all_of_this_holds_with_avx2_alone(tmp_path):
+    cpu_of_2013 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}
+    environment = os.environ | cpu_of_2013 | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout
 
 
 @pytest.mark.parametrize("threads", [1, 3])

@@ -1,8 +1,10 @@
 """The few hot operations. Each runs its plain definition unless `tuned()` is in force."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 
@@ -14,13 +16,21 @@ from headway.kernels.layout import Layout
 _forms: ContextVar[ModuleType] = ContextVar("kernel forms", default=plain)
 
 
+@cache
+def _tuned_forms() -> ModuleType:
+    from headway.kernels import cpu
+    from headway.kernels.check import agrees_with_plain
+
+    if agrees_with_plain(cpu):
+        return cpu
+    warnings.warn("The CPU kernels are wrong on this machine; using plain PyTorch.", stacklevel=1)
+    return plain
+
+
 @contextmanager
 def tuned(enabled: bool = True) -> Iterator[None]:
     """Use the Numba kernels in this block. They compile on first use and are cached on disk."""
-    forms = plain
-    if enabled:
-        from headway.kernels import cpu as forms  # type: ignore[no-redef]
-    token = _forms.set(forms)
+    token = _forms.set(_tuned_forms() if enabled else plain)
     try:
         yield
     finally:

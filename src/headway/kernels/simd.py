@@ -114,7 +114,13 @@ def _pointer(builder: Any, matrix: Matrix, row: Any, column: Any, pointee: Any) 
     offset = builder.add(
         builder.mul(row, matrix.row_bytes), builder.mul(column, matrix.column_bytes)
     )
-    return builder.inttoptr(builder.add(matrix.address, offset), pointee.as_pointer())
+    # An empty instruction hides that the pointer was an integer. Otherwise LLVM may rewrite it as
+    # an offset from null, and then discard stores through it as undefined.
+    byte_pointer = ir.IntType(8).as_pointer()
+    base = builder.inttoptr(matrix.address, byte_pointer)
+    hide = ir.InlineAsm(ir.FunctionType(byte_pointer, [byte_pointer]), "", "=r,0")
+    base = builder.call(hide, [base], attrs=["readnone", "nounwind"])
+    return builder.bitcast(builder.gep(base, [offset]), pointee.as_pointer())
 
 
 def _by_type(builder: Any, matrix: Matrix) -> Any:

@@ -62,6 +62,8 @@ class Run:
                 return finished
             with self.runtime.active(), self.runtime.own_random_state(), torch.enable_grad():
                 plan = plan or self._prepare()
+                if plan.recipe.tuned_kernels and not kernels.compiled():
+                    self.runtime.note("Compiling the CPU kernels. This takes some seconds, once.")
                 with kernels.tuned(plan.recipe.tuned_kernels):
                     bundle = self._train(plan)
             return self._save(bundle)
@@ -229,8 +231,6 @@ class Run:
             f"about {recipe.expected_steps:,} steps ({epochs:.1f} epochs) and "
             f"{duration(max(seconds, 1))} on {runtime}"
         )
-        if recipe.tuned_kernels and not kernels.compiled():
-            runtime.note("Compiling the CPU kernels. This takes some seconds, and only once.")
 
 
 def _stem(data: Data) -> str:

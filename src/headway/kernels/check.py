@@ -1,0 +1,28 @@
+"""A quick trial of tuned forms, which are compiled on the user's machine, for the user's CPU."""
+
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from headway.kernels import plain
+from headway.kernels.layout import Layout
+
+
+def agrees_with_plain(forms: ModuleType) -> bool:
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        pairs = zip(_results(forms), _results(plain), strict=True)
+        return all(torch.allclose(ours, wanted, rtol=1e-3, atol=1e-3) for ours, wanted in pairs)
+
+
+def _results(forms: ModuleType) -> list[Tensor]:
+    """Every operation in a chain, and its gradient."""
+    layout, random = Layout([37, 3]), torch.Generator().manual_seed(0)
+    x, direction = torch.randn(2, 40, 2, 32, generator=random, dtype=torch.float32, device="cpu")
+    x, turn = x.clone().requires_grad_(), direction[:, 0, :16]
+    query = forms.rotate(forms.rms_norm(x, 1e-6), turn.cos(), turn.sin())
+    attended = forms.packed_attention(query, x, forms.squared_relu(x), layout, layout, True)
+    out = forms.dropout(attended, 0.0, x)
+    logits = out.detach().flatten(1).clone()
+    losses = forms.cross_entropy(logits, layout.columns, True)
+    return [out, *torch.autograd.grad((out * direction).sum(), x), losses, logits]
