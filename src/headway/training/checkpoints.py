@@ -22,7 +22,7 @@ from headway.text.tokenizer import Tokenizer
 
 
 class Checkpoint:
-    """It lies beside the model folder, not in it, because it holds the data and local paths."""
+    """It lies beside the model folder, not in it, because it holds the tokenized data."""
 
     def __init__(self, out: Path) -> None:
         named = out if out.name not in ("", "..") else out.resolve()

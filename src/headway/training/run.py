@@ -105,11 +105,15 @@ class Run:
         """With --overwrite too, only the very same request counts, and any other starts afresh."""
         if not holds_model(self.out):
             return None
+        bundle = None
         if self.options.overwrite:
             self.request = request.describe(self.task, self.sources, self.options)
         else:
-            self._adopt(load_folder(self.out).info)
-        return load_folder(self.out) if self._outcome_in_out() in _COMPLETE else None
+            bundle = load_folder(self.out)
+            self._adopt(bundle.info)
+        if self._outcome_in_out() not in _COMPLETE:
+            return None
+        return bundle or load_folder(self.out)
 
     def _adopt(self, saved: dict[str, Any]) -> None:
         """Take up an earlier request, with its options for those that were left out."""
