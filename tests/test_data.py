@@ -1,4 +1,5 @@
 import gzip
+import py_compile
 from pathlib import Path
 
 import numpy as np
@@ -90,6 +91,16 @@ def test_a_folder_gives_its_text_files_and_counts_the_others():
     source = read("in")
     assert texts(source) == ["one", "three", "two"]
     assert source.skipped == [str(Path("in/logo.png"))]
+
+
+def test_compiled_files_beside_source_are_skipped():
+    Path("in").mkdir()
+    Path("in/a.txt").write_text("one")
+    for number, source in enumerate(["", "x = 1", "def f(a):\n    return a"]):
+        Path("module.py").write_text(source)
+        py_compile.compile("module.py", f"in/{number}.pyc")
+    source = read("in")
+    assert texts(source) == ["one"] and len(source.skipped) == 3
 
 
 def corpus_of(source, tokenizer, folder):

@@ -71,7 +71,9 @@ class TextFile:
 
     def _detect(self, head: bytes) -> str:
         found = chardet.detect(head, max_bytes=_DETECT_BYTES, compat_names=False)["encoding"]
-        if found is None:
+        # The zero bytes of a binary file can pass for UTF-16 or UTF-32, but decode to NULs.
+        wide = found is not None and found.startswith(("utf-16", "utf-32"))
+        if found is None or (wide and head.decode(found, "ignore").count("\0") > 1):
             raise NotText(
                 f"{self.name} is a binary file, not text. If it is text, pass --encoding."
             )
