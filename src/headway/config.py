@@ -6,7 +6,8 @@ from typing import Any, Literal, get_args, get_origin
 
 from headway.errors import OptionError
 
-Activation = Literal["relu", "relu2", "gelu"]
+Activation = Literal["relu", "relu2", "gelu", "gelu_tanh", "silu", "tanh"]
+BiasPlace = Literal["qkv", "attention_output", "feed_forward", "norm", "head_dense", "labels"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,36 +22,79 @@ class Config:
     decoder_layers: int = 0
     max_len: int = 5000
 
-    positions: Literal["sinusoidal", "learned", "rotary"] = "sinusoidal"
-    rotary_base: float = 10_000.0
-    norm: Literal["layer", "rms"] = "layer"
-    norm_first: bool = False  # pre-norm, which also ends each stack with a norm
-    norm_gain: bool = True
-    norm_eps: float = 1e-5
+    kv_heads: int | None = None  # if fewer than num_heads, each serves a group of query heads
+    d_head: int | None = None  # if not d_model / num_heads
     qk_norm: bool = False
-    activation: Activation = "relu"
-    bias: bool = True
+    local_layers: tuple[int, ...] = ()  # in these, attention sees only nearby tokens:
+    local_reach: int = 64  # this many each way
+
+    positions: Literal["sinusoidal", "learned", "rotary"] = "sinusoidal"
+    first_position: int = 0  # rows of a learned table that come before the first token's
+    rotary_base: float = 10_000.0
+    local_rotary_base: float | None = None
+    rotary_stretch: tuple[float, ...] = ()  # see nn.positions.stretched
+    segments: int = 0  # embeddings that tell a pair's first text from its second
     scale_embeddings: bool = True  # by sqrt(d_model)
     embedding_norm: bool = False
+
+    norm: Literal["layer", "rms"] = "layer"
+    norm_first: bool = False  # pre-norm, which also ends each stack with a norm
+    skip_first_norm: bool = False  # the first attention takes the normed embeddings as they are
+    norm_gain: bool = True
+    norm_eps: float = 1e-5
+    activation: Activation = "relu"
+    gated: bool = False
+    bias: bool | tuple[BiasPlace, ...] = True  # everywhere, nowhere, or in these places
+
+    head: Literal["vocabulary", "labels", "none"] = "vocabulary"
     tie_embeddings: bool = False  # one matrix both embeds tokens and scores them
+    num_labels: int = 1
+    label_kind: Literal["single", "multi", "number"] = "single"
+    pooling: Literal["first", "last", "mean"] = "mean"  # which tokens stand for a sequence
+    head_activation: Activation | None = None  # of a dense layer after pooling, if there is one
+    head_norm: bool = False
+
     dropout: float = 0.0
     drop_whole_tokens: bool = False  # dropout blanks whole embeddings, not single values of them
 
     def __post_init__(self) -> None:
         for name, kind in Config.__annotations__.items():
-            value = getattr(self, name)
-            least = 0 if name.endswith("_layers") else 1
-            if kind is int and (not isinstance(value, Integral) or int(value) < least):
+            if isinstance(value := getattr(self, name), list):  # as JSON gives tuples back
+                object.__setattr__(self, name, tuple(value))
+            least = 0 if name.endswith(("_layers", "segments", "first_position")) else 1
+            whole = kind is int or (kind == int | None and value is not None)
+            if whole and (not isinstance(value, Integral) or int(value) < least):
                 raise OptionError(f"{name} must be a whole number from {least}, not {value!r}.")
             if get_origin(kind) is Literal and value not in get_args(kind):
                 raise OptionError(f"{name} must be one of {get_args(kind)}, not {value!r}.")
         if not 0 <= self.dropout < 1:
             raise OptionError(f"dropout must be at least 0 and below 1, not {self.dropout}.")
-        head_width(self.d_model, self.num_heads, rotary=self.positions == "rotary")
+        if self.pooling == "first" and self.decoder_layers:
+            raise OptionError("A decoder's first token sees no other, so it cannot be pooled.")
+        if self.num_heads % (self.kv_heads or 1):
+            raise OptionError(f"kv_heads must divide num_heads, and {self.kv_heads} does not.")
+        head_width(
+            self.d_head * self.num_heads if self.d_head else self.d_model,
+            self.num_heads,
+            rotary=self.positions == "rotary",
+        )
 
     @property
     def d_k(self) -> int:
-        return self.d_model // self.num_heads
+        return self.d_head or self.d_model // self.num_heads
+
+    @property
+    def layers(self) -> int:
+        return self.encoder_layers + self.decoder_layers
+
+    @property
+    def layer_weights(self) -> int:
+        """In the matrices of one layer without cross-attention."""
+        attention = 2 * (self.num_heads + (self.kv_heads or self.num_heads)) * self.d_k
+        return self.d_model * (attention + (3 if self.gated else 2) * self.d_ff)
+
+    def has_bias(self, place: BiasPlace) -> bool:
+        return place in self.bias if isinstance(self.bias, tuple) else self.bias
 
 
 def head_width(d_model: int, num_heads: int, rotary: bool = False) -> int:

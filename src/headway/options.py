@@ -5,14 +5,15 @@ import math
 import numbers
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import Field, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, Self, get_args, get_origin
 
 from headway.errors import OptionError
 
-Data = str | os.PathLike[str] | Sequence[str]  # a file, a folder, or texts
+Data = str | os.PathLike[str] | Iterable[Any]  # a file, a folder, texts, or a table in memory
+Column = str | int  # a name, or a position from 1
 
 
 def option(help: str, default: Any = None, **limits: float) -> Any:
@@ -76,6 +77,8 @@ def _checked(declared: Field[Any], value: Any) -> Any:
         require(value in get_args(kind), "one of " + ", ".join(get_args(kind)))
     elif get_origin(kind) is list:
         texts = list(value) if isinstance(value, list | tuple) else [value]
+        if declared.name == "text":
+            texts = [str(text) if type(text) is int else text for text in texts]
         require(all(isinstance(text, str) and text for text in texts), "text that is not empty")
         return texts
     elif kind in (int, float):
@@ -90,6 +93,8 @@ def _checked(declared: Field[Any], value: Any) -> Any:
         require(isinstance(value, bool), "True or False")
     elif isinstance(value, os.PathLike):
         return os.fspath(value)
+    elif declared.type == Column | None and type(value) is int:
+        return str(value)
     elif declared.type != Data | None:
         require(isinstance(value, str), "text")
     return value
@@ -111,14 +116,40 @@ class RuntimeOptions(Options):
 class DataOptions(Options):
     """Data"""
 
+    text: list[str] | None = option("The input column, by name or position. Several are joined.")
+    pair: Column | None = option("The column of a pair's second text.")
     unit: Literal["line", "file"] | None = option("What one example of a text file is.")
     encoding: str | None = option("The files' encoding. By default it is detected.")
-    format: Literal["text"] | None = option("Read the file as plain text, whatever its extension.")
+    format: Literal["text", "csv", "tsv", "json", "jsonl", "parquet", "xlsx"] | None = option(
+        "How to read the file, whatever its extension."
+    )
+    sheet: Column | None = option("The sheet of a workbook, by name or position.")
+    no_header: bool = option("The first row is data.", False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelOptions(DataOptions):
+    """Data"""
+
+    target: Column | None = option("The right answers: a column, or a file with one on each line.")
+    kind: Literal["single", "multi", "number"] | None = option(
+        "One label a row, several, or a number. By default, as the answers look."
+    )
+    label_separator: str | None = option("What stands between several labels. By default, |.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputOptions(Options):
+    """Output"""
+
+    output: str | None = option("Write the input's rows and the results to this table.")
+    overwrite: bool = option("Replace an existing --output.", False)
+    raw_cells: bool = option("In CSV and TSV, put no apostrophe before formula-like text.", False)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ScratchOptions(Options):
-    """Model (by default, sized to the data and the budget)"""
+    """From scratch (by default, sized to the data and the budget)"""
 
     style: Literal["modern", "classic"] | None = option("classic is the design of 2017.")
     tokenizer: Literal["bpe", "char", "word"] | None = option("How text is cut into tokens.")
@@ -134,19 +165,22 @@ class ScratchOptions(Options):
 class RunOptions(Options):
     """Training"""
 
-    base: Literal["scratch"] | None = option("What to start from.")
+    base: str | None = option("What to start from: a hub name, a model folder, or scratch.")
     out: str | None = option("The model folder. By default, <data stem>-<task>.")
     overwrite: bool = option("Replace an existing model, once the new one is whole.", False)
     resume: bool = option("Go on from the last checkpoint, with its options.", False)
     valid: Data | None = option("Validation data. By default it is held out from DATA.")
     valid_fraction: float | None = option("Share held out; 0 trains on all.", least=0, below=1)
+    valid_target: Column | None = option("As --target, for --valid.")
+    group: Column | None = option("A column whose equal values stay on one side of the split.")
     test: Data | None = option("Data to score once, at the end.")
+    test_target: Column | None = option("As --target, for --test.")
     epochs: float | None = option("Budget, in passes over the data.", above=0, most=1_000_000)
     steps: int | None = option("Budget, in optimizer steps.", least=1)
     minutes: float | None = option("Budget for the whole command.", above=0, most=1_000_000)
     batch_size: int | None = option("Examples in an optimizer step.", least=1, most=1 << 20)
     optimizer: Literal["auto", "adam", "adamw", "muon"] | None = option(
-        "auto is Muon, with AdamW for embeddings and vectors."
+        "auto is AdamW for a pretrained model, and Muon from scratch."
     )
     lr: float | None = option("Adam's peak rate. Muon's scales with it.", above=0)
     warmup: float | None = option("Warm-up steps or, below 1, a share of the run.", least=0)
@@ -154,6 +188,8 @@ class RunOptions(Options):
         "Each step shrinks weights by this times the rate.", least=0
     )
     dropout: float | None = option("Dropout rate.", least=0, below=1)
+    freeze: int | None = option("Freeze the embeddings and N layers; 0 trains all.", least=0)
+    lora: int | None = option("Train only adapters of this rank, and the head.", least=1, most=1024)
     seed: int | None = option("Seeds the split, weights and order.", least=0, below=1 << 63)
     eval_every: int | None = option("Steps between validations.", least=1)
     save_every: int | None = option("Steps between checkpoints. By default, a minute's.", least=1)
@@ -180,5 +216,5 @@ class DecodingOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainOptions(RuntimeOptions, ScratchOptions, RunOptions, DataOptions):
+class TrainOptions(RuntimeOptions, ScratchOptions, RunOptions, LabelOptions):
     pass

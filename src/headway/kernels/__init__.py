@@ -63,9 +63,15 @@ def dropout(x: Tensor, rate: float, residual: Tensor | None = None) -> Tensor:
 
 
 def packed_attention(
-    query: Tensor, key: Tensor, value: Tensor, queries: Layout, keys: Layout, causal: bool
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    queries: Layout,
+    keys: Layout,
+    causal: bool = False,
+    reach: int | None = None,
 ) -> Tensor:
-    return _forms.get().packed_attention(query, key, value, queries, keys, causal)
+    return _forms.get().packed_attention(query, key, value, queries, keys, causal, reach)
 
 
 def cross_entropy(logits: Tensor, targets: Tensor, gradient: bool) -> Tensor:

@@ -144,13 +144,30 @@ def dropout(x: Tensor, rate: float, residual: Tensor | None = None) -> Tensor:
 class _PackedAttention(Function):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, queries: Layout, keys: Layout, causal: bool
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        queries: Layout,
+        keys: Layout,
+        causal: bool,
+        reach: int | None,
     ) -> Tensor:
         tokens, heads, d_k = q.shape
         threads = torch.get_num_threads()
         scratch = torch.empty(threads, flash.scratch_floats(keys.longest, d_k), dtype=torch.float32)
         out, log_sums = _new_like(q), scratch.new_empty(tokens, heads)
-        ctx.job = queries.offsets, keys.offsets, heads, d_k, causal, scratch, threads
+        back = max(queries.longest, keys.longest) if reach is None else reach
+        ctx.job = (
+            queries.offsets,
+            keys.offsets,
+            heads,
+            d_k,
+            back,
+            0 if causal else back,
+            scratch,
+            threads,
+        )
         ctx.save_for_backward(q, k, v, log_sums)
         _launch(flash.attend, q, k, v, out, log_sums, *ctx.job)
         return out
@@ -160,11 +177,17 @@ class _PackedAttention(Function):
         *inputs, log_sums = ctx.saved_tensors
         grads = [_new_like(x) for x in inputs]
         _launch(flash.attend_backward, *inputs, grad, log_sums, *grads, *ctx.job)
-        return *grads, None, None, None
+        return *grads, None, None, None, None
 
 
 def packed_attention(
-    query: Tensor, key: Tensor, value: Tensor, queries: Layout, keys: Layout, causal: bool
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    queries: Layout,
+    keys: Layout,
+    causal: bool,
+    reach: int | None = None,
 ) -> Tensor:
     fits = (
         _fits(flash.BLOCK, query, key, value)
@@ -172,10 +195,10 @@ def packed_attention(
         and key.shape == value.shape
         and key.shape[1:] == query.shape[1:]
         and len(queries.lengths) == len(keys.lengths)
-        and (queries is keys or not causal)
+        and (queries is keys or (not causal and reach is None))
     )
     attend = _PackedAttention.apply if fits else plain.packed_attention
-    return attend(query, key, value, queries, keys, causal)
+    return attend(query, key, value, queries, keys, causal, reach)
 
 
 def cross_entropy(logits: Tensor, targets: Tensor, gradient: bool) -> Tensor:

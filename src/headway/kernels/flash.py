@@ -2,7 +2,8 @@
 
 A job is one head of one sequence. Scores are laid out `[key, query]`: each lane of a vector then
 belongs to one query, and the softmax needs no sums across lanes. As in FlashAttention, the backward
-pass recomputes the weights from each query's log-sum-exp.
+pass recomputes the weights from each query's log-sum-exp. A query sees the keys from `back` places
+before its own to `ahead` places after it.
 """
 
 import math
@@ -110,20 +111,23 @@ def _transpose(block: Matrix, out: Matrix, columns: int) -> None:
 
 @_function
 def _score(
-    k: Matrix, q_t: Matrix, scores: Matrix, keys: int, d_k: int, first: int, causal: bool
+    k: Matrix, q_t: Matrix, scores: Matrix, keys: int, d_k: int, first: int, back: int, ahead: int
 ) -> None:
-    """Scores of a block whose first query is at `first`, with the future at minus infinity."""
+    """Scores of a block whose first query is at `first`; minus infinity where out of reach."""
     _multiply(k, q_t, scores, keys, d_k, BLOCK, False)
-    for key in range(first, keys if causal else 0):
+    for key in range(keys):
+        if first + BLOCK - 1 - back <= key <= first + ahead:  # every query of the block sees it
+            continue
         for lane in range(0, BLOCK, LANES):
-            hidden = if_less(count_from(first + lane), key, -math.inf, load(scores, key, lane))
-            store(scores, key, lane, hidden)
+            distance = count_from(first + lane - key)
+            score = if_less(distance, -ahead, -math.inf, load(scores, key, lane))
+            store(scores, key, lane, if_less(back, distance, -math.inf, score))
 
 
 @_function
 def _forward(
     query: Matrix, key: Matrix, value: Matrix, out: Matrix, log_sums: Matrix,
-    queries: int, keys: int, d_k: int, causal: bool, scratch: Matrix,
+    queries: int, keys: int, d_k: int, back: int, ahead: int, scratch: Matrix,
 ) -> None:  # fmt: skip
     padded = (keys + 3) // 4 * 4
     k = _carve(scratch, 0, d_k)
@@ -136,10 +140,11 @@ def _forward(
     _copy(value, v, keys, padded, d_k, 1.0)
     for first in range(0, queries, BLOCK):
         count = min(BLOCK, queries - first)
-        seen = first + count if causal else keys
+        low = max(first - back, 0) // 4 * 4
+        seen = min(first + count + ahead, keys) - low
         _copy(at(query, first, 0), q, count, BLOCK, d_k, 1 / math.sqrt(d_k))
         _transpose(q, q_t, d_k)
-        _score(k, q_t, scores, seen, d_k, first, causal)
+        _score(at(k, low, 0), q_t, scores, seen, d_k, first - low, back, ahead)
         for lane in range(0, count, LANES):
             peak, total = fill(-math.inf), fill(0)
             for row in range(seen):
@@ -150,7 +155,7 @@ def _forward(
                 total += weight
             store(stats, 0, lane, 1 / total)
             store(stats, 1, lane, peak + log(total))
-        _multiply(transposed(scores), v, q, count, seen, d_k, False)
+        _multiply(transposed(scores), at(v, low, 0), q, count, seen, d_k, False)
         for row in range(count):
             put(log_sums, first + row, 0, get(stats, 1, row))
             for column in range(0, d_k, LANES):
@@ -161,7 +166,7 @@ def _forward(
 def _backward(
     query: Matrix, key: Matrix, value: Matrix, grad: Matrix, log_sums: Matrix,
     query_grad: Matrix, key_grad: Matrix, value_grad: Matrix,
-    queries: int, keys: int, d_k: int, causal: bool, scratch: Matrix,
+    queries: int, keys: int, d_k: int, back: int, ahead: int, scratch: Matrix,
 ) -> None:  # fmt: skip
     padded, scale = (keys + 3) // 4 * 4, 1 / math.sqrt(d_k)
     k = _carve(scratch, 0, d_k)
@@ -179,13 +184,14 @@ def _backward(
     _copy(k, k_grad, 0, 2 * padded, d_k, 1.0)  # zeros v_grad too
     for first in range(0, queries, BLOCK):
         count = min(BLOCK, queries - first)
-        seen = first + count if causal else keys
+        low = max(first - back, 0) // 4 * 4
+        seen = min(first + count + ahead, keys) - low
         _copy(at(query, first, 0), q, count, BLOCK, d_k, scale)
         _copy(at(grad, first, 0), g, count, BLOCK, d_k, 1.0)
         _transpose(q, block_t, d_k)
-        _score(k, block_t, weights, seen, d_k, first, causal)
+        _score(at(k, low, 0), block_t, weights, seen, d_k, first - low, back, ahead)
         _transpose(g, block_t, d_k)
-        _multiply(v, block_t, score_grad, seen, d_k, BLOCK, False)
+        _multiply(at(v, low, 0), block_t, score_grad, seen, d_k, BLOCK, False)
         for row in range(BLOCK):
             put(stats, 0, row, get(log_sums, first + row, 0) if row < count else 0.0)
         for lane in range(0, count, LANES):
@@ -197,9 +203,9 @@ def _backward(
             for row in range(seen):
                 centred = load(score_grad, row, lane) - mean
                 store(score_grad, row, lane, centred * load(weights, row, lane))
-        _multiply(weights, g, v_grad, seen, count, d_k, True)
-        _multiply(score_grad, q, k_grad, seen, count, d_k, True)
-        _multiply(transposed(score_grad), k, q, count, seen, d_k, False)
+        _multiply(weights, g, at(v_grad, low, 0), seen, count, d_k, True)
+        _multiply(score_grad, q, at(k_grad, low, 0), seen, count, d_k, True)
+        _multiply(transposed(score_grad), at(k, low, 0), q, count, seen, d_k, False)
         _copy(q, at(query_grad, first, 0), count, count, d_k, scale)
     _copy(k_grad, key_grad, keys, keys, d_k, 1.0)
     _copy(v_grad, value_grad, keys, keys, d_k, 1.0)
@@ -208,7 +214,7 @@ def _backward(
 @kernel
 def attend(
     query: Matrix, key: Matrix, value: Matrix, out: Matrix, log_sums: Matrix,
-    query_offsets: Offsets, key_offsets: Offsets, heads: int, d_k: int, causal: bool,
+    query_offsets: Offsets, key_offsets: Offsets, heads: int, d_k: int, back: int, ahead: int,
     scratch: Matrix, threads: int,
 ) -> None:  # fmt: skip
     for thread in prange(threads):
@@ -218,8 +224,8 @@ def attend(
             _forward(
                 at(query, q, column), at(key, k, column), at(value, k, column),
                 at(out, q, column), at(log_sums, q, head),
-                query_offsets[sequence + 1] - q, key_offsets[sequence + 1] - k, d_k, causal,
-                at(scratch, np.int64(thread), 0),
+                query_offsets[sequence + 1] - q, key_offsets[sequence + 1] - k, d_k,
+                back, ahead, at(scratch, np.int64(thread), 0),
             )  # fmt: skip
 
 
@@ -227,7 +233,7 @@ def attend(
 def attend_backward(
     query: Matrix, key: Matrix, value: Matrix, grad: Matrix, log_sums: Matrix,
     query_grad: Matrix, key_grad: Matrix, value_grad: Matrix,
-    query_offsets: Offsets, key_offsets: Offsets, heads: int, d_k: int, causal: bool,
+    query_offsets: Offsets, key_offsets: Offsets, heads: int, d_k: int, back: int, ahead: int,
     scratch: Matrix, threads: int,
 ) -> None:  # fmt: skip
     for thread in prange(threads):
@@ -238,6 +244,6 @@ def attend_backward(
                 at(query, q, column), at(key, k, column), at(value, k, column),
                 at(grad, q, column), at(log_sums, q, head),
                 at(query_grad, q, column), at(key_grad, k, column), at(value_grad, k, column),
-                query_offsets[sequence + 1] - q, key_offsets[sequence + 1] - k, d_k, causal,
-                at(scratch, np.int64(thread), 0),
+                query_offsets[sequence + 1] - q, key_offsets[sequence + 1] - k, d_k,
+                back, ahead, at(scratch, np.int64(thread), 0),
             )  # fmt: skip

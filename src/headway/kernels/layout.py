@@ -42,6 +42,12 @@ class Layout:
         flat = padded.flatten(0, 1)
         return flat if self.is_rectangle else flat.index_select(0, self._places.to(flat.device))
 
+    def means(self, packed: Tensor) -> Tensor:
+        """`[tokens, width]` to each sequence's mean, `[sequences, width]`."""
+        sums = packed.new_zeros(len(self.lengths), packed.shape[1])
+        sums = sums.index_add(0, self.rows.to(packed.device), packed)
+        return sums / torch.from_numpy(self.lengths).to(sums)[:, None]
+
     @cached_property
     def _places(self) -> Tensor:
         return self.rows * self.longest + self.columns

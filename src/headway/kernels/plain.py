@@ -31,13 +31,23 @@ def dropout(x: Tensor, rate: float, residual: Tensor | None = None) -> Tensor:
 
 
 def packed_attention(
-    query: Tensor, key: Tensor, value: Tensor, queries: Layout, keys: Layout, causal: bool
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    queries: Layout,
+    keys: Layout,
+    causal: bool,
+    reach: int | None = None,
 ) -> Tensor:
-    """Attention within each sequence, on `[tokens, heads, d_k]`."""
+    """Attention within each sequence, on `[tokens, heads, d_k]`, to keys within any `reach`."""
     q = queries.pad(query).transpose(1, 2)  # [sequences, heads, longest, d_k]
     k, v = keys.pad(key).transpose(1, 2), keys.pad(value).transpose(1, 2)
     # Padding lies in the future, so the causal mask already hides it.
     mask = None if causal or keys.is_rectangle else keys.mask(key.device)[:, None, None]
+    if reach is not None and reach < keys.longest - 1:
+        near = torch.ones(keys.longest, keys.longest, dtype=torch.bool, device=key.device)
+        near = near.tril(0 if causal else reach).triu(-reach)
+        mask, causal = near if mask is None else near & mask, False
     attended = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal)
     return queries.unpad(attended.transpose(1, 2))
 

@@ -1,6 +1,6 @@
 """The transformer's blocks. Read them in this order:
 
-attention, feed_forward, positions, norms, layer, stack, transformer; then packed and cache,
+attention, feed_forward, positions, norms, layer, stack, heads, transformer; then packed and cache,
 which make the same blocks fast.
 """
 

@@ -1,5 +1,6 @@
 """Attention: sections 3.2.1 and 3.2.2 of the paper."""
 
+import copy
 import math
 
 import torch
@@ -9,6 +10,7 @@ from torch.nn import functional as F
 from headway import kernels
 from headway.config import head_width
 from headway.errors import OptionError
+from headway.kernels import Layout
 from headway.nn.cache import LayerCache
 from headway.nn.packed import Mask, Packed
 from headway.nn.positions import Rotation
@@ -28,20 +30,23 @@ class ScaledDotProductAttention(nn.Module):
         value: Tensor,  # [batch, heads, keys, d_v]
         mask: Tensor | None = None,
         causal: bool = False,
+        reach: int | None = None,  # see only the keys this near
     ) -> tuple[Tensor, Tensor]:
         scores = query @ key.mT / math.sqrt(self.d_k)  # [batch, heads, queries, keys]
-        hidden = ~_visible(scores, mask, causal)
+        hidden = ~_visible(scores, mask, causal, reach)
         weights = scores.masked_fill(hidden, torch.finfo(scores.dtype).min).softmax(dim=-1)
         weights = weights.masked_fill(hidden, 0)  # a query that may see nothing gets nothing
         return weights @ value, weights
 
 
-def _visible(scores: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
+def _visible(scores: Tensor, mask: Tensor | None, causal: bool, reach: int | None) -> Tensor:
     """Which keys each query may see, in a shape that broadcasts against `scores`."""
     queries, keys = scores.shape[-2:]
     visible = torch.ones(queries, keys, dtype=torch.bool, device=scores.device)
     if causal:
         visible = visible.tril(keys - queries)
+    if reach is not None:
+        visible = visible.tril(reach).triu(-reach)
     if mask is None:
         return visible
     if mask.is_floating_point() and ((mask != 0) & (mask != 1)).any():
@@ -63,14 +68,26 @@ class MultiHeadAttention(nn.Module):
     """MultiHead(Q, K, V) = Concat(head_1, ..., head_h) Wᴼ, head_i = Attention(Q Wᵢ, K Wᵢ, V Wᵢ)"""
 
     def __init__(
-        self, d_model: int, num_heads: int, *, bias: bool = True, qk_norm: nn.Module | None = None
+        self,
+        d_model: int,
+        num_heads: int,
+        *,
+        bias: bool = True,
+        output_bias: bool | None = None,  # by default, as `bias`
+        qk_norm: nn.Module | None = None,
+        kv_heads: int | None = None,  # fewer, so that groups of query heads share keys and values
+        d_k: int | None = None,
+        reach: int | None = None,
     ) -> None:
         super().__init__()
-        self.d_k = head_width(d_model, num_heads)
-        self.qkv = nn.Linear(d_model, 3 * d_model, bias=bias)  # every head's three projections
-        self.qk_norm = qk_norm
+        self.d_k, self.reach = d_k or head_width(d_model, num_heads), reach
+        self.widths = [num_heads * self.d_k, *[(kv_heads or num_heads) * self.d_k] * 2]
+        self.qkv = nn.Linear(d_model, sum(self.widths), bias)  # every head's three projections
+        self.query_norm, self.key_norm = qk_norm, copy.deepcopy(qk_norm)
         self.attention = ScaledDotProductAttention(self.d_k)
-        self.output = nn.Linear(d_model, d_model, bias=bias)
+        self.output = nn.Linear(
+            self.widths[0], d_model, bias if output_bias is None else output_bias
+        )
 
     def forward(
         self,
@@ -83,30 +100,35 @@ class MultiHeadAttention(nn.Module):
         query_mask: Mask = None,  # how the queries are packed, in cross-attention
         rotation: Rotation | None = None,
         cache: LayerCache | None = None,
+        only: Tensor | None = None,  # the one packed query of each sequence that is wanted
     ) -> tuple[Tensor, Tensor | None]:
         """The output, and the weights `[batch, heads, queries, keys]` unless input is packed."""
         q, k, v = (x.unflatten(-1, (-1, self.d_k)) for x in self._project(query, key, value))
-        if self.qk_norm is not None:  # bounds the scores, so that training can take large steps
-            q, k = self.qk_norm(q), self.qk_norm(k)
+        if self.query_norm and self.key_norm:  # bounds the scores, so training can take large steps
+            q, k = self.query_norm(q), self.key_norm(k)
         if rotation is not None:
             q, k = kernels.rotate(q, *rotation), kernels.rotate(k, *rotation)
+        if cache is None and (group := q.shape[-2] // k.shape[-2]) > 1:
+            k, v = k.repeat_interleave(group, dim=-2), v.repeat_interleave(group, dim=-2)
 
         weights = None
         if not isinstance(mask, Packed):
             q, k, v = (x.transpose(-3, -2) for x in (q, k, v))  # [batch, heads, length, d_k]
-            heads, weights = self.attention(q, k, v, mask, causal)
+            heads, weights = self.attention(q, k, v, mask, causal, self.reach)
             heads = heads.transpose(-3, -2)  # [batch, queries, heads, d_k]
         elif cache is not None:
             heads = cache(q, k, v, mask)
+        elif only is not None:  # it sees its whole sequence; in a decoder it is the last token
+            heads = kernels.packed_attention(q[only], k, v, Layout([1] * len(only)), mask.layout)
         else:
-            queries = query_mask if isinstance(query_mask, Packed) else mask
-            heads = kernels.packed_attention(q, k, v, queries.layout, mask.layout, causal)
+            queries = (query_mask if isinstance(query_mask, Packed) else mask).layout
+            heads = kernels.packed_attention(q, k, v, queries, mask.layout, causal, self.reach)
         return self.output(heads.flatten(-2)), weights
 
     def _project(self, query: Tensor, key: Tensor | None, value: Tensor | None) -> list[Tensor]:
         if key is None and value is None:  # one large product is quicker than three
-            return list(self.qkv(query).chunk(3, dim=-1))
+            return list(self.qkv(query).split(self.widths, dim=-1))
         key = query if key is None else key
         inputs = query, key, key if value is None else value
-        biases = [None] * 3 if self.qkv.bias is None else self.qkv.bias.chunk(3)
-        return list(map(F.linear, inputs, self.qkv.weight.chunk(3), biases))
+        biases = [None] * 3 if self.qkv.bias is None else self.qkv.bias.split(self.widths)
+        return list(map(F.linear, inputs, self.qkv.weight.split(self.widths), biases))

@@ -43,7 +43,9 @@ class Cache:
         keys, values = memory[:, :rows, :, :longest]
         queries = layout.pad(q.float()).transpose(1, 2)  # [rows, heads, new, d_k]
         with torch.autocast(q.device.type, enabled=False):  # it would convert the whole cache
-            attended = F.scaled_dot_product_attention(queries, keys, values, self._visible)
+            attended = F.scaled_dot_product_attention(
+                queries, keys, values, self._visible, enable_gqa=q.shape != k.shape
+            )
         return layout.unpad(attended.transpose(1, 2)).to(q.dtype)
 
     def keep(self, rows: list[int]) -> None:

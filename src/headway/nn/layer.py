@@ -18,14 +18,20 @@ from headway.nn.positions import Rotation, positions_of, rotation_at
 class Layer(nn.Module):
     """Self-attention, attention to the encoder's `memory` if there is one, then feed-forward."""
 
-    def __init__(self, config: Config, cross_attention: bool = False) -> None:
+    def __init__(self, config: Config, cross_attention: bool = False, index: int = 0) -> None:
         super().__init__()
-        self.config = config
-        self.self_attention, self.self_attention_norm = _attention(config), make_norm(config)
+        self.config, self.is_local = config, index in config.local_layers
+        self.self_attention = _attention(config, config.local_reach if self.is_local else None)
+        already_normed = index == 0 and config.skip_first_norm
+        self.self_attention_norm = nn.Identity() if already_normed else make_norm(config)
         if cross_attention:
             self.cross_attention, self.cross_attention_norm = _attention(config), make_norm(config)
         self.feed_forward = PositionwiseFeedForward(
-            config.d_model, config.d_ff, activation=config.activation, bias=config.bias
+            config.d_model,
+            config.d_ff,
+            activation=config.activation,
+            bias=config.has_bias("feed_forward"),
+            gated=config.gated,
         )
         self.feed_forward_norm = make_norm(config)
 
@@ -39,34 +45,48 @@ class Layer(nn.Module):
         memory_mask: Mask = None,
         rotation: Rotation | None = None,  # a stack works it out once for all its layers
         cache: LayerCache | None = None,
+        only: Tensor | None = None,  # compute just these packed tokens, one for each sequence
     ) -> Tensor:
         if rotation is None and self.config.positions == "rotary":
-            rotation = rotation_at(positions_of(x, mask), self.config)
+            rotation = rotation_at(positions_of(x, mask), self.config, self.is_local)
 
         def attend_to_self(x: Tensor) -> Tensor:
             attend = self.self_attention
-            return attend(x, mask=mask, causal=causal, rotation=rotation, cache=cache)[0]
+            return attend(x, mask=mask, causal=causal, rotation=rotation, cache=cache, only=only)[0]
 
         def attend_to_memory(x: Tensor) -> Tensor:
             return self.cross_attention(x, memory, mask=memory_mask, query_mask=mask)[0]
 
-        x = self._add_and_norm(x, attend_to_self, self.self_attention_norm)
+        x = self._add_and_norm(x, attend_to_self, self.self_attention_norm, only)
         if memory is not None:
             x = self._add_and_norm(x, attend_to_memory, self.cross_attention_norm)
         return self._add_and_norm(x, self.feed_forward, self.feed_forward_norm)
 
     def _add_and_norm(
-        self, x: Tensor, sublayer: Callable[[Tensor], Tensor], norm: nn.Module
+        self,
+        x: Tensor,
+        sublayer: Callable[[Tensor], Tensor],
+        norm: nn.Module,
+        only: Tensor | None = None,
     ) -> Tensor:
         rate = self.config.dropout if self.training else 0.0
+        residual = x if only is None else x[only]
         if self.config.norm_first:  # x + Sublayer(Norm(x)): gradients have a clear path down
-            return kernels.dropout(sublayer(norm(x)), rate, residual=x)
-        return norm(kernels.dropout(sublayer(x), rate, residual=x))  # Norm(x + Sublayer(x))
+            return kernels.dropout(sublayer(norm(x)), rate, residual)
+        return norm(kernels.dropout(sublayer(x), rate, residual))  # Norm(x + Sublayer(x))
 
 
-def _attention(config: Config) -> MultiHeadAttention:
-    qk_norm = make_norm(config, config.d_k) if config.qk_norm else None
-    return MultiHeadAttention(config.d_model, config.num_heads, bias=config.bias, qk_norm=qk_norm)
+def _attention(config: Config, reach: int | None = None) -> MultiHeadAttention:
+    return MultiHeadAttention(
+        config.d_model,
+        config.num_heads,
+        bias=config.has_bias("qkv"),
+        output_bias=config.has_bias("attention_output"),
+        qk_norm=make_norm(config, config.d_k) if config.qk_norm else None,
+        kv_heads=config.kv_heads,
+        d_k=config.d_k,
+        reach=reach,
+    )
 
 
 class TransformerEncoderLayer(Layer):

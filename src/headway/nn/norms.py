@@ -24,4 +24,4 @@ def make_norm(config: Config, width: int | None = None) -> nn.Module:
     width = width or config.d_model
     if config.norm == "rms":
         return RMSNorm(width, config.norm_eps, config.norm_gain)
-    return nn.LayerNorm(width, config.norm_eps, config.norm_gain, config.bias)
+    return nn.LayerNorm(width, config.norm_eps, config.norm_gain, config.has_bias("norm"))

@@ -19,6 +19,7 @@ class Packed:
     ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     layout: Layout
+    segments: Tensor | None = None  # [tokens]: 1 in the second text of a pair
 
     @classmethod
     def of(cls, sequences: Sequence[ArrayLike]) -> Self:
@@ -32,7 +33,8 @@ class Packed:
         return replace(self, positions=self.positions + earlier)
 
     def to(self, device: torch.device | str) -> Self:
-        return replace(self, ids=self.ids.to(device), positions=self.positions.to(device))
+        tensors = {k: x.to(device) for k, x in vars(self).items() if isinstance(x, Tensor)}
+        return replace(self, **tensors)  # type: ignore[arg-type]
 
 
 Mask = Tensor | Packed | None

@@ -1,5 +1,7 @@
 """Three ways to tell attention where each token stands: section 3.5 of the paper, and after."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
@@ -19,15 +21,25 @@ def positions_of(x: Tensor, mask: Mask) -> Tensor:
     return torch.arange(x.shape[-2], device=x.device)
 
 
-def angles(positions: Tensor, width: int, base: float = 10_000.0) -> Tensor:
-    """pos / base^(2i / width) for each pair i of the width: a clock with ever slower hands."""
-    exponents = torch.arange(0, width, 2, device=positions.device) / width
-    return positions.unsqueeze(-1) * (1 / base**exponents)
+def frequencies(width: int, base: float = 10_000.0) -> Tensor:
+    """1 / base^(2i / width) for each pair i of the width: a clock with ever slower hands."""
+    return 1 / base ** (torch.arange(0, width, 2) / width)
 
 
-def rotation_at(positions: Tensor, config: Config) -> Rotation:
+def stretched(speeds: Tensor, factor: float, few: float, many: float, context: float) -> Tensor:
+    """For a longer context than the first one: slow by `factor` the hands that made `few` turns
+    in it, keep those that made `many`, and blend between.
+    """
+    kept = ((speeds * context / (2 * math.pi) - few) / (many - few)).clamp(0, 1)
+    return torch.lerp(speeds / factor, speeds, kept)
+
+
+def rotation_at(positions: Tensor, config: Config, local: bool = False) -> Rotation:
     """Rotary positions. Once queries and keys are turned, scores depend only on their distance."""
-    turn = angles(positions, config.d_k, config.rotary_base)
+    speeds = frequencies(config.d_k, (local and config.local_rotary_base) or config.rotary_base)
+    if config.rotary_stretch:
+        speeds = stretched(speeds, *config.rotary_stretch)
+    turn = positions.unsqueeze(-1) * speeds.to(positions.device)
     return turn.cos(), turn.sin()
 
 
@@ -41,7 +53,7 @@ class PositionalEncoding(nn.Module):
         if learned:
             self.table = nn.Parameter(0.02 * torch.randn(max_len, d_model))
         else:
-            turn = angles(torch.arange(max_len), d_model)
+            turn = torch.arange(max_len).unsqueeze(-1) * frequencies(d_model)
             table = torch.stack([turn.sin(), turn.cos()], dim=-1).flatten(1)[:, :d_model]
             self.register_buffer("table", table, persistent=False)
 

@@ -25,10 +25,12 @@ class Stack(nn.Module):
         self.embedding = nn.Embedding(config.vocab_size, config.d_model)
         nn.init.normal_(self.embedding.weight, std=config.d_model**-0.5)  # size 1 once scaled
         if config.positions != "rotary":
-            learned = config.positions == "learned"
-            self.positions = PositionalEncoding(config.d_model, config.max_len, learned=learned)
+            learned, rows = config.positions == "learned", config.first_position + config.max_len
+            self.positions = PositionalEncoding(config.d_model, rows, learned=learned)
+        if config.segments:
+            self.segment_embedding = nn.Embedding(config.segments, config.d_model)
         self.embedding_norm = make_norm(config) if config.embedding_norm else nn.Identity()
-        self.layers = nn.ModuleList(Layer(config, cross_attention) for _ in range(num_layers))
+        self.layers = nn.ModuleList(Layer(config, cross_attention, i) for i in range(num_layers))
         self.final_norm = make_norm(config) if config.norm_first else nn.Identity()
 
     def forward(
@@ -40,6 +42,7 @@ class Stack(nn.Module):
         memory: Tensor | None = None,
         memory_mask: Mask = None,
         cache: Cache | None = None,
+        only: Tensor | None = None,  # of packed tokens, the one of each sequence that is wanted
     ) -> Tensor:
         """`[batch, length, d_model]`, or `[tokens, d_model]` for packed tokens."""
         if cache is not None and not (causal and isinstance(token_ids, Packed)):
@@ -51,13 +54,20 @@ class Stack(nn.Module):
         x = self.embedding(token_ids)
         if self.config.scale_embeddings:
             x = x * math.sqrt(self.config.d_model)
-        positions, rotation = positions_of(x, mask), None
+        if self.config.segments:
+            segments = mask.segments if isinstance(mask, Packed) else None
+            x = x + self.segment_embedding(token_ids.new_zeros(1) if segments is None else segments)
+        positions, rotations = positions_of(x, mask), {}
         if self.config.positions == "rotary":
-            rotation = rotation_at(positions, self.config)
+            kinds = {False, bool(self.config.local_layers)}
+            rotations = {local: rotation_at(positions, self.config, local) for local in kinds}
         else:
-            x = self.positions(x, positions)
+            x = self.positions(x, positions + self.config.first_position)
         x = self._dropout(self.embedding_norm(x))
 
+        # No layer reads the last one's other tokens, so it need not compute them.
+        last = len(self.layers) - 1
+        shortcut = last not in self.config.local_layers and memory is None
         for index, layer in enumerate(self.layers):
             x = layer(
                 x,
@@ -65,10 +75,11 @@ class Stack(nn.Module):
                 causal,
                 memory=memory,
                 memory_mask=memory_mask,
-                rotation=rotation,
+                rotation=rotations.get(index in self.config.local_layers),
                 cache=None if cache is None else cache.layer(index),
+                only=only if shortcut and index == last else None,
             )
-        return self.final_norm(x)
+        return self.final_norm(x if only is None or shortcut else x[only])
 
     def _dropout(self, x: Tensor) -> Tensor:
         rate = self.config.dropout if self.training else 0.0

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from headway.config import Config
-from headway.kernels.loss import vocabulary_loss
+from headway.errors import OptionError
 from headway.nn.cache import Cache
+from headway.nn.heads import LabelHead, VocabularyHead
 from headway.nn.packed import Packed
 from headway.nn.stack import Stack
 
@@ -19,18 +20,6 @@ IGNORE = -100  # a label that does not count, as in torch.nn.CrossEntropyLoss
 class Output(NamedTuple):
     logits: Tensor
     loss: Tensor | None = None
-
-
-class VocabularyHead(nn.Linear):
-    """Scores every token of the vocabulary as the next one."""
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        with torch.autocast(hidden.device.type, enabled=False):  # bf16 would blur close logits
-            return super().forward(hidden.to(self.weight.dtype))
-
-    def loss(self, hidden: Tensor, labels: Tensor) -> Tensor:
-        """The summed cross-entropy of `self(hidden)`, without holding all logits at once."""
-        return vocabulary_loss(hidden.flatten(0, -2), self.weight, labels.flatten())
 
 
 class Transformer(nn.Module):
@@ -43,10 +32,17 @@ class Transformer(nn.Module):
         self.decoder = None
         if config.decoder_layers:
             self.decoder = Stack(config, config.decoder_layers, self.encoder is not None)
-        self.head = VocabularyHead(config.d_model, config.vocab_size, bias=False)
-        if config.tie_embeddings:
-            for stack in filter(None, [self.encoder, self.decoder]):
+        self.head: Any = nn.Identity()
+        if config.head == "labels":
+            self.head = LabelHead(config)
+        elif config.head == "vocabulary":
+            self.head = VocabularyHead(config.d_model, config.vocab_size, bias=False)
+            for stack in self.stacks if config.tie_embeddings else ():
                 stack.embedding.weight = self.head.weight
+
+    @property
+    def stacks(self) -> list[Stack]:
+        return [stack for stack in (self.encoder, self.decoder) if stack is not None]
 
     def hidden_states(
         self,
@@ -56,27 +52,55 @@ class Transformer(nn.Module):
         source: Tensor | Packed | None = None,  # what the encoder reads, when there are both
         source_mask: Tensor | None = None,
         cache: Cache | None = None,
+        only: Tensor | None = None,  # of packed tokens, the one of each sequence that is wanted
     ) -> Tensor:
-        """What the head sees: a vector of `d_model` for each token."""
+        """A vector of `d_model` for each token."""
         if self.encoder is not None and self.decoder is None:
-            return self.encoder(tokens, mask)
+            return self.encoder(tokens, mask, only=only)
         assert self.decoder is not None, "a Config with no layers makes no model"
         memory = None if self.encoder is None else self.encoder(source, source_mask)
         memory_mask = source if isinstance(source, Packed) else source_mask
         return self.decoder(
-            tokens, mask, causal=True, memory=memory, memory_mask=memory_mask, cache=cache
+            tokens,
+            mask,
+            causal=True,
+            memory=memory,
+            memory_mask=memory_mask,
+            cache=cache,
+            only=only,
         )
+
+    def pooled(self, tokens: Tensor | Packed, mask: Tensor | None = None) -> Tensor:
+        """`[sequences, d_model]`: one vector that stands for each sequence."""
+        if not isinstance(tokens, Packed):
+            real = torch.ones_like(tokens) if mask is None else mask
+            rows = [row[kept].cpu() for row, kept in zip(tokens, real.bool(), strict=True)]
+            tokens = Packed.of(rows).to(tokens.device)
+        layout, device = tokens.layout, tokens.ids.device
+        if self.config.pooling == "mean":
+            return layout.means(self.hidden_states(tokens))
+        ends = layout.offsets[:-1] if self.config.pooling == "first" else layout.offsets[1:] - 1
+        return self.hidden_states(tokens, only=torch.from_numpy(ends).to(device))
 
     def forward(
         self,
         tokens: Tensor | Packed,
         mask: Tensor | None = None,
-        labels: Tensor | None = None,  # for each position, the token that should come next
+        labels: Tensor | None = None,  # each position's next token, or each sequence's label
         **inputs: Any,
     ) -> Output:
+        if self.config.head == "labels":
+            logits = self.head(self.pooled(tokens, mask))
+            if labels is None:
+                return Output(logits)
+            labels = torch.as_tensor(labels, device=logits.device)
+            return Output(logits, self.head.loss(logits, labels).mean())
+
         logits = self.head(self.hidden_states(tokens, mask, **inputs))
         if labels is None:
             return Output(logits)
+        if self.config.head == "none":
+            raise OptionError('This network has no head. Load it with task="classify" and labels.')
         if mask is not None and mask.dim() == 2:
             labels = labels.masked_fill(mask == 0, IGNORE)
         return Output(logits, nn.functional.cross_entropy(logits.flatten(0, -2), labels.flatten()))
@@ -98,7 +122,8 @@ class Transformer(nn.Module):
         A pre-norm model then learns from the first step, with no long warm-up.
         """
         for name, module in self.named_modules():
-            if name.endswith(".output") or (module is self.head and not self.config.tie_embeddings):
+            untied = isinstance(module, VocabularyHead) and not self.config.tie_embeddings
+            if untied or name.endswith((".output", ".projection")):
                 nn.init.zeros_(module.get_parameter("weight"))
 
 
