@@ -11,13 +11,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-import chardet
-
 from headway.errors import DataError, OptionError
 from headway.options import DataOptions, as_path
 
 _DETECT_BYTES = 1 << 22
-_TABLES = {".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx"}
+_SMALL = 1 << 27  # bytes that any file may unpack to
+_EXPANSION = 200  # times its size that a file may unpack to, beyond that
+_GZIP = b"\x1f\x8b\x08"
 
 
 class NotText(DataError):
@@ -28,24 +28,27 @@ def find_files(
     name: str | os.PathLike[str], options: DataOptions
 ) -> tuple[list["TextFile"], list[str]]:
     """The text of a file, a folder or standard input (-), and the folder's binary files."""
-    if name == "-":
-        return [TextFile(sys.stdin.buffer.read(), options.encoding)], []
-    if not (path := as_path(name)).is_dir() or name == "":
-        # A pipe can be read only once, and there are several passes to make.
-        file = TextFile(path.read_bytes() if path.is_fifo() else path, options.encoding)
-        if Path(path.name.lower().removesuffix(".gz")).suffix in _TABLES and not options.format:
-            raise DataError(
-                f"{path} looks like a table, and plain text is needed here. "
-                "Save its text column as a .txt file, or pass --format text to read it as it is."
-            )
-        return [file], []
+    if not is_folder(name):
+        return [TextFile(Source(name), options.encoding)], []
     files, skipped = [], []
-    for each in _files_under(path):
+    for each in _files_under(as_path(name)):
         try:
-            files.append(TextFile(each, options.encoding))
+            files.append(TextFile(Source(each), options.encoding))
         except NotText:
             skipped.append(str(each))
     return files, skipped
+
+
+def is_folder(name: str | os.PathLike[str]) -> bool:
+    return name not in ("", "-") and os.path.isdir(as_path(name))  # noqa: PTH112 (never raises)
+
+
+def check_expansion(name: str, packed: int, unpacked: int) -> None:
+    if unpacked > max(_SMALL, _EXPANSION * packed):
+        raise DataError(
+            f"{name} unpacks to over {_EXPANSION} times its size. If that is right, "
+            "save it as plain CSV or JSON Lines."
+        )
 
 
 def _files_under(folder: Path) -> Iterator[Path]:
@@ -59,17 +62,61 @@ def _files_under(folder: Path) -> Iterator[Path]:
         yield from filter(Path.is_file, paths)
 
 
-class TextFile:
-    """A file, or bytes that stand in for one. Any line ending is read as a newline."""
+class Source:
+    """The bytes of a file, a pipe or standard input (-), unpacked if they are gzip."""
 
-    def __init__(self, source: Path | bytes, encoding: str | None) -> None:
-        self.source = source
-        self.name = str(source) if isinstance(source, Path) else "Standard input"
-        with self._open_bytes() as file:
-            head = file.read(_DETECT_BYTES)
+    def __init__(self, name: str | os.PathLike[str]) -> None:
+        self.path = as_path(name)
+        self.name = "Standard input" if name == "-" else str(self.path)
+        # A pipe can be read only once, and there are several passes to make.
+        self.held = sys.stdin.buffer.read() if name == "-" else None
+        with self._explaining_failure():
+            if self.held is None and self.path.is_fifo():
+                self.held = self.path.read_bytes()
+            self.size = self.path.stat().st_size if self.held is None else len(self.held)
+
+    @contextmanager
+    def open(self) -> Iterator[Any]:
+        with (
+            self._explaining_failure(),
+            self.path.open("rb") if self.held is None else io.BytesIO(self.held) as file,
+        ):
+            packed = file.read(len(_GZIP)) == _GZIP
+            file.seek(0)
+            yield gzip.GzipFile(fileobj=file) if packed else file
+
+    def check_size(self) -> None:
+        """For what will be held in memory whole."""
+        with self.open() as file:
+            while isinstance(file, gzip.GzipFile) and file.read(1 << 22):
+                check_expansion(self.name, self.size, file.tell())
+
+    def read(self, size: int = -1) -> bytes:
+        with self.open() as file:
+            return file.read(size)
+
+    @contextmanager
+    def _explaining_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            raise DataError(f"There is no file or folder at {self.name}.") from None
+        except (OSError, EOFError, zlib.error) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise DataError(f"Cannot read {self.name}: {reason}.") from None
+
+
+class TextFile:
+    """A source in its encoding. Any line ending is read as a newline."""
+
+    def __init__(self, source: Source, encoding: str | None) -> None:
+        self.source, self.name = source, source.name
+        head = source.read(_DETECT_BYTES)
         self.encoding = _named(encoding) if encoding else self._detect(head)
 
     def _detect(self, head: bytes) -> str:
+        import chardet
+
         found = chardet.detect(head, max_bytes=_DETECT_BYTES, compat_names=False)["encoding"]
         # The zero bytes of a binary file can pass for UTF-16 or UTF-32, but decode to NULs.
         wide = found is not None and found.startswith(("utf-16", "utf-32"))
@@ -87,7 +134,7 @@ class TextFile:
 
     @contextmanager
     def open(self) -> Iterator[TextIO]:
-        with self._open_bytes() as file:
+        with self.source.open() as file:
             try:
                 yield io.TextIOWrapper(file, self.encoding)
             except UnicodeError as error:
@@ -96,20 +143,10 @@ class TextFile:
                     "Pass its --encoding, or save it as UTF-8."
                 ) from None
 
-    @contextmanager
-    def _open_bytes(self) -> Iterator[Any]:
-        if isinstance(self.source, bytes):
-            yield io.BytesIO(self.source)
-            return
-        opener = gzip.open if self.source.suffix.lower() == ".gz" else open
-        try:
-            with opener(self.source, "rb") as file:
-                yield file
-        except FileNotFoundError:
-            raise DataError(f"There is no file or folder at {self.name}.") from None
-        except (OSError, EOFError, zlib.error) as error:
-            reason = getattr(error, "strerror", None) or error
-            raise DataError(f"Cannot read {self.name}: {reason}.") from None
+    def lines(self) -> list[str]:
+        self.source.check_size()
+        with self.open() as file:
+            return list(file)
 
 
 def _is_nearly_utf8(head: bytes) -> bool:

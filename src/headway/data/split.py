@@ -6,10 +6,14 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 
+import numpy as np
+
+from headway.data.labelled import Labelled
 from headway.data.text import Piece, Text
 
 _SMALLEST_TO_SPLIT = 4096  # bytes
 _MANY_FILES = 100
+_BINS = 10  # of equal counts, for numbers
 _WORD_END = re.compile(r"(?<=\S)\s")
 
 
@@ -61,3 +65,70 @@ class Split:
 
 def _is_whole(piece: Piece) -> bool:
     return len(piece.text) == piece.total
+
+
+def hold_out(data: Labelled, fraction: float, seed: int) -> np.ndarray:
+    """A mask of the examples to validate on. It is empty if none can be spared."""
+    if not fraction:
+        return np.zeros(len(data.texts), bool)
+    random = np.random.default_rng(seed)
+    _, units, sizes = np.unique(_units(data), return_inverse=True, return_counts=True)
+    lots = random.permutation(len(sizes))
+    examples, classes = _classes(data)
+    counts = np.bincount(classes)
+
+    # A unit counts under its rarest class. Rare classes choose first, and equal ones by lot.
+    ranks = np.lexsort((random.random(len(counts)), counts)).argsort()
+    strata = np.full(len(sizes), len(counts))
+    np.minimum.at(strata, units[examples], ranks[classes])
+
+    spare = np.ones(len(sizes), bool)
+    if data.kind == "number":
+        classes = np.zeros_like(classes)
+    # Each class keeps its largest unit for training.
+    by_size = np.lexsort((lots, sizes))
+    largest = np.full(len(counts), -1)
+    np.maximum.at(largest, classes, by_size.argsort()[units[examples]])
+    spare[by_size[largest[largest >= 0] if len(classes) else -1]] = False
+
+    # What rounding leaves owed passes to the next class, so small classes give their share too.
+    held, owed, current = np.zeros(len(sizes), bool), 0.0, -1
+    shares = (fraction * np.bincount(strata, sizes)).tolist()
+    order = np.lexsort((lots, strata))
+    for unit, stratum, size in zip(
+        *np.stack([order, strata[order], sizes[order]]).tolist(), strict=True
+    ):
+        if stratum != current:
+            owed, current = owed + shares[stratum], stratum
+        if size <= owed + 0.5 and spare[unit]:
+            held[unit], owed = True, owed - size
+    for smallest in by_size[(spare & ~held)[by_size]][:1]:
+        held[smallest] = not held.any() or sizes[smallest] < 2 * owed
+    return held[units]
+
+
+def _classes(data: Labelled) -> tuple[np.ndarray, np.ndarray]:
+    """Each example beside each class that it has."""
+    if data.kind == "multi":
+        examples, classes = np.nonzero(data.targets)
+        return examples, classes
+    classes = data.targets
+    if data.kind == "number":
+        classes = np.searchsorted(np.quantile(classes, np.arange(1, _BINS) / _BINS), classes)
+    return np.arange(len(classes)), classes
+
+
+def _units(data: Labelled) -> np.ndarray:
+    """Equal for the examples that copies and groups tie together, directly or through others."""
+    parents = data.originals.tolist()
+
+    def root(example: int) -> int:
+        while parents[example] != example:
+            parents[example] = example = parents[parents[example]]
+        return example
+
+    firsts: dict[str, int] = {}
+    for example, group in enumerate(data.groups or []):
+        if group:
+            parents[root(example)] = root(firsts.setdefault(group, example))
+    return np.array(list(map(root, range(len(parents))))) if data.groups else data.originals

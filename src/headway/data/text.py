@@ -5,9 +5,12 @@ import io
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple, TextIO
+from typing import Any, NamedTuple, TextIO
 
+from headway.data.cells import is_unicode
 from headway.data.files import TextFile, find_files
+from headway.data.inputs import read_examples
+from headway.data.table import is_table
 from headway.errors import DataError
 from headway.options import Data, DataOptions
 
@@ -30,16 +33,28 @@ class Piece(NamedTuple):
 
 
 class Text:
-    """A file, a folder of files or a list of texts. Making one reads it through, to check it."""
+    """Files, a list of texts or a table's column. Making one reads it through, to check it."""
 
-    def __init__(self, data: Data, options: DataOptions, usual_unit: str | None = None) -> None:
+    def __init__(
+        self,
+        data: Data,
+        options: DataOptions,
+        usual_unit: str | None = None,
+        like: dict[str, Any] | None = None,
+    ) -> None:
+        self.notes: list[str] = []
         self.skipped: list[str] = []  # binary files in a folder
         self.documents: Sequence[TextFile | str]
-        if isinstance(data, str | os.PathLike):
+        data = list(data) if isinstance(data, Iterator) else data
+        columns = None
+        if is_table(data, options):
+            name, self.documents, columns, self.notes = read_examples(data, options, like)
+            self.unit, self._by_line = options.unit or usual_unit or "line", False
+        elif isinstance(data, str | os.PathLike):
             self.documents, self.skipped = find_files(data, options)
             self.unit = options.unit or usual_unit or "file"
             self._by_line = self.unit == "line"
-            name = "Standard input" if data == "-" else data
+            name = "Standard input" if data == "-" else os.fspath(data)
         else:
             self.documents = checked_texts(data)
             self.unit = options.unit or usual_unit or "line"
@@ -60,7 +75,10 @@ class Text:
             self.lengths.append(length if filled else 0)
             self.examples += filled and not self._by_line
         self.digest = digest.hexdigest()
-        self.summary = {"unit": self.unit, "examples": self.examples, "bytes": self.bytes}
+        self.summary: dict[str, Any] = {"unit": self.unit, "examples": self.examples}
+        self.summary["bytes"] = self.bytes
+        if columns:
+            self.summary["columns"] = columns
         if not self.examples:
             raise DataError(f"{name} is empty: there is no text in it.")
 
@@ -86,17 +104,6 @@ class Text:
             yield from _line_blocks(file, document.name) if self._by_line else _word_blocks(file)
 
 
-def read_inputs(path: str, options: DataOptions) -> list[str]:
-    """The texts to use a model on: one for each line, blank or not, or for each file."""
-    texts = []
-    for document in find_files(path, options)[0]:
-        with document.open() as file:
-            texts += [file.read()] if options.unit == "file" else [x.rstrip("\n") for x in file]
-    if not texts:
-        raise DataError(f"{path} is empty: there is no text in it.")
-    return texts
-
-
 def checked_texts(texts: object) -> list[str]:
     # Iterating over a dict or a data frame would give the names of its columns.
     if (
@@ -109,7 +116,7 @@ def checked_texts(texts: object) -> list[str]:
     for number, text in enumerate(items, 1):
         if not isinstance(text, str):
             raise DataError(f"Item {number} is {type(text).__name__}, not text.")
-        if not text.isascii() and re.search("[\ud800-\udfff]", text):
+        if not is_unicode(text):
             raise DataError(f"Text {number} is not valid Unicode: it holds an undecoded byte.")
     return items
 

@@ -1,0 +1,114 @@
+"""What a table is, and what its cells say."""
+
+import json
+import math
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from headway.errors import DataError
+
+MAX_CELL = 10_000_000  # characters
+MAX_COLUMNS = 16_384
+MAX_CELLS = 200_000_000
+
+_NUMBER = r"[-+]?(?:(?:\d+|[1-9]\d{0,2}(?:[G '\xa0\u202f]\d{3})+)(?:D\d*)?|D\d+)(?:[eE][-+]?\d+)?"
+_WITH_POINT = re.compile(_NUMBER.replace("G", ",").replace("D", r"\."), re.ASCII)
+_WITH_COMMA = re.compile(_NUMBER.replace("G", ".").replace("D", ","), re.ASCII)
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+@dataclass
+class Table:
+    name: str
+    header: list[str]  # "1", "2", ... if the data has none
+    rows: list[Sequence[Any]]  # each as long as the header
+    numbers: Sequence[int]  # of the rows, as a spreadsheet or an editor shows them
+    faults: dict[int, str] = field(default_factory=dict)  # why a row is malformed, by index
+    notes: list[str] = field(default_factory=list)
+    has_header: bool = True
+    types: dict[int, Any] = field(default_factory=dict)  # Arrow's, by column, where known
+
+    def column(self, index: int) -> list[str]:
+        cells = (row[index] for row in self.rows)
+        return [cell if type(cell) is str else cell_text(cell) for cell in cells]
+
+    def name_of(self, index: int) -> str:
+        """What an option would call the column."""
+        name = self.header[index]
+        return name if name.strip() and self.header.count(name) == 1 else str(index + 1)
+
+
+def check_size(name: str, rows: int, columns: int) -> None:
+    if columns > MAX_COLUMNS or rows * columns > MAX_CELLS:
+        raise DataError(
+            f"{name} has {columns:,} columns and {rows:,} rows. The limits are {MAX_COLUMNS:,} "
+            f"columns and {MAX_CELLS:,} cells: keep only the columns that are needed."
+        )
+
+
+def plain(cell: Any) -> Any:
+    """Python's own value for one of NumPy's, and None for NaN."""
+    cell = cell.tolist() if hasattr(cell, "tolist") else cell
+    return None if isinstance(cell, float) and math.isnan(cell) else cell
+
+
+def cell_text(cell: Any) -> str:
+    """As it would be typed: workbooks and frames hold 1 as 1.0."""
+    if isinstance(cell, str):
+        return cell
+    if (cell := plain(cell)) is None:
+        return ""
+    if isinstance(cell, list | tuple | set | dict):
+        return json.dumps(jsonable(cell), ensure_ascii=False)
+    if isinstance(cell, bytes):
+        return cell.decode(errors="surrogateescape")
+    return repr(cell).removesuffix(".0") if isinstance(cell, float) else str(cell)
+
+
+def jsonable(cell: Any) -> Any:
+    cell = plain(cell)
+    if isinstance(cell, dict):
+        return {cell_text(key): jsonable(value) for key, value in cell.items()}
+    if isinstance(cell, list | tuple | set):
+        return [jsonable(each) for each in cell]
+    finite = isinstance(cell, float) and math.isfinite(cell)
+    return cell if finite or cell is None or isinstance(cell, int) else cell_text(cell)
+
+
+def is_empty(row: Sequence[Any]) -> bool:
+    return not any(cell_text(cell).strip() for cell in row)
+
+
+def is_unicode(text: str) -> bool:
+    return text.isascii() or not _SURROGATE.search(text)
+
+
+def is_number(text: str) -> bool:
+    return bool(_WITH_POINT.fullmatch(text) or _WITH_COMMA.fullmatch(text))
+
+
+def read_numbers(texts: Collection[str]) -> tuple[dict[str, float], list[str]]:
+    """The numbers among a column's texts, and those such as 1,234 that nothing there settles."""
+    points = set(filter(_WITH_POINT.fullmatch, texts))
+    commas = {text for text in texts if "," in text and _WITH_COMMA.fullmatch(text)}
+    point_shown = any("." in text and not _WITH_COMMA.fullmatch(text) for text in points)
+    comma_shown = bool(commas - points)
+    doubtful = sorted(commas & points) if point_shown == comma_shown else []
+    if comma_shown and not point_shown:
+        commas = set(filter(_WITH_COMMA.fullmatch, texts))
+    else:
+        commas -= points
+    ungrouped = str.maketrans("", "", ", '\xa0\u202f")
+    swapped = str.maketrans(".,", ",.")
+    values = {
+        text: float((text.translate(swapped) if text in commas else text).translate(ungrouped))
+        for text in points | commas
+    }
+    return {text: value for text, value in values.items() if math.isfinite(value)}, doubtful
+
+
+def shown(text: str) -> str:
+    """Short and printable, for a message."""
+    return repr(text if len(text) <= 40 else text[:40] + "...")

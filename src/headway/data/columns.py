@@ -1,0 +1,204 @@
+"""Finding the columns that hold the text and the answers."""
+
+import re
+from collections.abc import Iterable
+from itertools import islice, pairwise
+from typing import Any, NamedTuple
+
+from headway.data.cells import MAX_CELL, Table, cell_text, is_empty, is_number, is_unicode, shown
+from headway.errors import DataError
+from headway.options import DataOptions
+
+_TEXTS = {
+    *("text", "sentence", "review", "tweet", "comment", "message", "content", "body", "document"),
+    *("utterance", "query", "question", "prompt", "input", "description", "article", "feedback"),
+    *("title", "headline", "subject", "abstract", "summary", "completion", "response", "answer"),
+}
+_TARGETS = {
+    *("label", "labels", "target", "class", "classes", "category", "categories", "sentiment"),
+    *("intent", "topic", "topics", "emotion", "emotions", "tag", "tags", "polarity", "y"),
+    *("score", "rating", "stars", "similarity"),
+}
+_PAIRS = [
+    *(("text", "pair"), ("text", "text pair"), ("premise", "hypothesis"), ("question", "sentence")),
+    *((f"{stem} 1", f"{stem} 2") for stem in ("sentence", "text", "question")),
+    *((f"{stem} a", f"{stem} b") for stem in ("sentence", "text")),
+]
+KNOWN_NAMES = {"id", *_TEXTS, *_TARGETS, *(name for pair in _PAIRS for name in pair)}
+_ASIDE_NAME = re.compile(r"(.* )?(id|idx|index|uuid|url|date|timestamp)|(unnamed|predicted) .*")
+_ASIDE_CELL = re.compile(r"https?://\S+|\d{1,4}([-/.])\d\d?\1\d{1,4}([ T][\d:.+\-Z APM]+)?")
+_SAMPLE = 1000  # rows
+
+
+class Columns(NamedTuple):
+    text: list[int]
+    pair: int | None
+    target: int | None
+
+    def names(self, table: Table) -> dict[str, Any]:
+        pair, target = (None if i is None else table.name_of(i) for i in (self.pair, self.target))
+        return {"text": list(map(table.name_of, self.text)), "pair": pair, "target": target}
+
+    def read(self, table: Table) -> tuple[list[str], list[str] | None, dict[int, str]]:
+        """The text and the pair of every row, and the faults of the rows that cannot be used."""
+        parts = [table.column(index) for index in self.text]
+        joined = ("\n".join(filter(str.strip, row)) for row in zip(*parts, strict=True))
+        texts = parts[0] if len(parts) == 1 else list(joined)
+        pairs = None if self.pair is None else table.column(self.pair)
+        faults = dict(table.faults)
+        for column in (texts, pairs or []):
+            for place, text in enumerate(column):
+                if len(text) > MAX_CELL:
+                    faults[place] = f"the text has over {MAX_CELL:,} characters"
+                elif not is_unicode(text):
+                    faults[place] = "the text is not valid Unicode"
+        return texts, pairs, faults
+
+
+def name_key(name: str) -> str:
+    """The same for reviewText, Review Text and review_text."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Za-z])(?=\d)", " ", name)
+    return " ".join(re.findall(r"[^\W_]+", spaced)).casefold() or name.strip()
+
+
+def remembered(like: dict[str, Any] | None) -> list[str]:
+    columns = (like or {}).get("columns") or {}
+    return list(filter(None, [*columns.get("text", []), *map(columns.get, ("pair", "target"))]))
+
+
+def matches(table: Table, name: str) -> list[int]:
+    if exact := [index for index, each in enumerate(table.header) if each == name]:
+        return exact
+    key = name_key(name).replace(" ", "")
+    return [i for i, each in enumerate(table.header) if name_key(each).replace(" ", "") == key]
+
+
+def locate(table: Table, name: str, flag: str) -> int:
+    if len(found := matches(table, name)) == 1:
+        return found[0]
+    if re.fullmatch(r"[0-9]{1,6}", name) and 1 <= int(name) <= len(table.header):
+        return int(name) - 1
+    raise DataError(
+        f"{table.name} has {'more than one' if found else 'no'} column {shown(name)}. Pass {flag} "
+        f"with a name or a position: {_listed(table, range(len(table.header)))}."
+    )
+
+
+def find_columns(
+    table: Table,
+    options: DataOptions,
+    like: dict[str, Any] | None,
+    target: int | None = None,
+    group: int | None = None,
+    labelled: bool = False,
+) -> Columns:
+    """By the options, else as in `like`, else by name, else by content."""
+    before = (like or {}).get("columns") or {}
+    text = [locate(table, name, "--text") for name in options.text or []]
+    pair = None if options.pair is None else locate(table, str(options.pair), "--pair")
+    if target is not None and target in (*text, pair):
+        raise DataError(f"Column {table.name_of(target)} cannot be both the text and the --target.")
+    sample = _sample(table)
+
+    def free(among: Iterable[int] = sample) -> list[int]:
+        return [index for index in among if index not in (*text, pair, target)]
+
+    def present(*names: str | None) -> list[int]:
+        found = [free(matches(table, name)) if name else [] for name in names]
+        return [each[0] for each in found] if all(len(each) == 1 for each in found) else []
+
+    if target is None:
+        target = next(iter(present(before.get("target"))), None)
+    text = text or present(*before.get("text", []))
+    if pair is None:
+        pair = next(iter(present(before.get("pair"))), None)
+    if pair is None and (before.get("pair") or not (before or text)):
+        for first, second in filter(None, (present(*names) for names in _PAIRS[::-1])):
+            text, pair = [first], second
+        if pair is None and text and (seconds := present("pair") or present("text_pair")):
+            pair = seconds[0]
+
+    keys = list(map(name_key, table.header))
+    useful = [i for i in sample if i != group and not _is_aside(keys[i], sample[i])]
+    answers = _by_name(keys, free(), {"label", "labels"}) or _by_name(keys, free(), _TARGETS)
+    if not text:
+        left = [i for i in free(useful) if i not in answers] or free(useful) or free()
+        prose = [i for i in left if _is_prose(sample[i])]
+        if before.get("pair") and pair is None and len(prose) == 2:
+            prose, pair = prose[:1], prose[1]
+        words = [i for i in left if not _is_label(sample[i])]
+        named = _by_name(keys, prose or left, _TEXTS, last_word=True)
+        found = _by_name(keys, free(), {"text"}) or named or prose or words or left
+        text = [_only(table, found, "the text", "--text")]
+    if before.get("pair") and pair is None:
+        prose = [i for i in free(useful) if _is_prose(sample[i])]
+        pair = _only(table, prose, "the second text of each pair", "--pair")
+    if labelled and target is None:
+        left = [i for i in free(useful) if not _is_prose(sample[i])]
+        named = free(answers) or _by_name(keys, left, _TARGETS, last_word=True)
+        found = named or [i for i in left if _is_label(sample[i])] or left
+        target = _only(table, found, "the labels", "--target")
+    return Columns(text, pair, target if labelled else None)
+
+
+def _sample(table: Table) -> dict[int, list[str]]:
+    """Each column's filled cells, from rows all through the table, since it may be sorted."""
+    step = max(1, len(table.rows) // _SAMPLE) | 1  # odd, as every other row may be empty
+    rows = (table.rows[i] for i in range(0, len(table.rows), step) if i not in table.faults)
+    kept = list(islice((row for row in rows if not is_empty(row)), 2 * _SAMPLE))
+    columns = range(len(table.header))
+    return {i: list(filter(None, (cell_text(r[i])[:200].strip() for r in kept))) for i in columns}
+
+
+def _by_name(
+    keys: list[str], among: list[int], names: set[str], last_word: bool = False
+) -> list[int]:
+    return [i for i in among if (keys[i].rpartition(" ")[2] if last_word else keys[i]) in names]
+
+
+def _is_aside(key: str, cells: list[str]) -> bool:
+    """Empty, or ids, dates or links."""
+    if _ASIDE_NAME.fullmatch(key) or all(map(_ASIDE_CELL.fullmatch, cells)):
+        return True
+    if len(set(cells)) < len(cells) or len(cells) < 4:
+        return False
+    if all(map(str.isdecimal, cells)):
+        return all(int(a) < int(b) for a, b in pairwise(cells)) or len(set(map(len, cells))) == 1
+    return all(re.fullmatch(r"(?=.*\d)[\w-]+", c, re.ASCII) and not is_number(c) for c in cells)
+
+
+def _is_prose(cells: list[str]) -> bool:
+    # Chinese, Japanese and Thai put no spaces between words.
+    long = sum(c.count(" ") > 1 or (len(c) > 7 and max(c) >= "\u0e00") for c in cells)
+    lists = sum(cell[0] + cell[-1] == "[]" for cell in cells)
+    return 2 * (long - lists) > len(cells) and len(set(cells)) > min(len(cells) / 2, 200)
+
+
+def _is_label(cells: list[str]) -> bool:
+    return 2 * sum(map(is_number, cells)) > len(cells) or 3 * len(set(cells)) <= 2 * len(cells)
+
+
+def _only(table: Table, found: list[int], what: str, flag: str) -> int:
+    if len(found) == 1:
+        return found[0]
+    way = " (a column, or a file with one on each line)" if flag == "--target" else ""
+    if found:
+        raise DataError(
+            f"Several columns of {table.name} could hold {what}: {_listed(table, found)}. "
+            f"Choose with {flag}."
+        )
+    raise DataError(
+        f"No column of {table.name} seems to hold {what}. It has "
+        f"{_listed(table, range(len(table.header)))}. Pass {flag}{way}."
+    )
+
+
+def _listed(table: Table, indexes: Iterable[int]) -> str:
+    row = next((row for row in table.rows if not is_empty(row)), table.header)
+    names = [
+        f"{i + 1} {shown(table.header[i])}"
+        if table.has_header
+        else f"{i + 1} (as in {shown(cell_text(row[i]))})"
+        for i in islice(indexes, 21)
+    ]
+    return ", ".join(names[:20] + ["..."] * (len(names) > 20))

@@ -1,0 +1,146 @@
+"""CSV and TSV, as programs write them and as people type them."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Collection
+from itertools import islice
+from typing import Any
+
+from headway.data.cells import MAX_CELL, Table
+from headway.data.grid import TITLE_ROWS, from_grid, has_name
+from headway.errors import DataError
+
+_SEPARATORS = "\t,;|"
+_SAMPLE = 8_000  # characters; detection is slow
+_NO_SEPARATOR = "\x1f"  # for a single column
+
+
+def read_delimited(
+    name: str, lines: list[str], tabs: bool, names: Collection[str], no_header: bool
+) -> Table:
+    declared = re.fullmatch(r'"?sep=(.)"?\s*', lines[0]) if lines else None
+    lines = lines[1:] if declared else lines  # a spreadsheet does not show this line either
+    limit = csv.field_size_limit(MAX_CELL)
+    try:
+        dialect = _dialect(name, lines, declared[1] if declared else None, tabs, names)
+        rows, faults, strays = _parse(name, lines, dialect)
+    finally:
+        csv.field_size_limit(limit)
+    separator = dialect["delimiter"]
+    if separator == "\t" and len({line.count("\t") for line in lines if line != "\n"}) == 1:
+        width = lines[0].count("\t") + 1
+        if strays or any(row and len(row) < width for row in rows):  # this file quotes nothing
+            rows, faults, strays = [_split(line, "\t") for line in lines], {}, []
+    table = from_grid(name, rows, None if no_header else names, faults, separator)
+    if strays := [place for place in strays if place not in faults]:
+        table.notes.append(
+            f"Rows whose stray quotes were read as text: {len(strays):,}, "
+            f"such as row {strays[0] + 1}."
+        )
+    return table
+
+
+def _dialect(
+    name: str, lines: list[str], separator: str | None, tabs: bool, names: Collection[str]
+) -> dict[str, Any]:
+    import clevercsv
+
+    head = list(islice((line for line in lines if line.strip()), 200))
+    sample = "".join(head)[:_SAMPLE]
+    sample = sample[: sample.rfind("\n") + 1] or sample
+    offered = [separator] if separator else _separators(head, tabs, names)
+    found = clevercsv.Detector().detect(sample, delimiters=offered) if offered and head else None
+    if len(offered) > 1:
+        offered = [found.delimiter] if found and found.delimiter else offered
+    usual: dict[str, Any] = {"delimiter": offered[0] if offered else _NO_SEPARATOR}
+    parted = [line for line in head if usual["delimiter"] in line]
+    spaced = (usual["delimiter"] + " " in line for line in parted)
+    if parted and all(spaced) and not re.search(re.escape(usual["delimiter"]) + r"\S", parted[0]):
+        usual["skipinitialspace"] = True
+
+    def misfits(dialect: dict[str, Any]) -> int:
+        rows, _, strays = _parse(name, head, dialect)
+        return len(strays) + len(rows) - max(Counter(map(len, rows)).values(), default=0)
+
+    # Apostrophes and backslashes are common in text, so they must earn any other meaning.
+    dialects = [usual, usual | {"escapechar": "\\"}]
+    if found and found.quotechar == "'":
+        dialects.insert(0 if head[0].count("'") > 3 else 2, usual | {"quotechar": "'"})
+    return min(dialects, key=misfits)
+
+
+def _separators(head: list[str], tabs: bool, names: Collection[str]) -> list[str]:
+    """Those that could part the columns, and are not just commas in the text. The best first."""
+    for line in head[:TITLE_ROWS]:
+        cells = {each: line.split(each) for each in _SEPARATORS if each in line}
+        named = [each for each in cells if sum(has_name([c], names) for c in cells[each]) > 1]
+        if named:
+            return named
+    if head and has_name(head[:1], names) and not set(head[0]) & set(_SEPARATORS):
+        return []
+    steady = {}
+    for each in _SEPARATORS:
+        widths = Counter(map(len, csv.reader(head, delimiter=each)))
+        width, count = max(widths.items(), key=lambda item: item[::-1], default=(1, 0))
+        prose = each != "\t" and all(each + " " in line for line in head if each in line)
+        if width > 1 and count >= (0.9 if prose and each in head[0] else 0.6) * widths.total():
+            steady[each] = (not prose, count)
+    if "\t" in steady and tabs:
+        return ["\t"]
+    return [each for each in steady if steady[each] == max(steady.values())]
+
+
+def _parse(
+    name: str, lines: list[str], dialect: dict[str, Any]
+) -> tuple[list[Any], dict[int, str], list[int]]:
+    """Rows, faults, and the rows with stray quotes. Such a quote never reaches past its line."""
+    rows: list[Any] = []
+    faults, strays, separator = {}, [], dialect["delimiter"]
+    seen = {cell for line in lines[:2000] if '"' not in line for cell in _cells(line, separator)}
+    done, reread = 0, 0
+    while done < len(lines):
+        start, unclosed = done, False
+        reader = csv.reader(map(lines.__getitem__, range(done, len(lines))), strict=True, **dialect)
+        try:
+            for row in reader:
+                end = start + reader.line_num
+                if end - done > 1 and _are_rows(lines[done:end], separator, len(row), seen):
+                    break
+                rows.append(tuple(row))  # the garbage collector soon stops visiting tuples
+                done = end
+            else:
+                break
+        except csv.Error as error:
+            unclosed = start + reader.line_num > done + 1 or "end of data" in str(error)
+        reread += start + reader.line_num - done
+        if len(lines[done]) > MAX_CELL or reread > 10 * len(lines) + 10_000:
+            raise DataError(
+                f"{name} has unclosed quotes or a cell of over {MAX_CELL:,} characters, "
+                f"at line {done + 1:,}. Mend it, or pass --format text if it is not a table."
+            )
+        if unclosed and separator != "\t":
+            faults[len(rows)] = "a quote is opened and not closed"
+        strays.append(len(rows))
+        rows.append(_split(lines[done], separator))
+        done += 1
+    return rows, faults, strays
+
+
+def _split(line: str, separator: str) -> tuple[str, ...]:
+    return tuple(line.rstrip("\n").split(separator))
+
+
+def _cells(line: str, separator: str) -> list[tuple[int, str]]:
+    """Counted from both ends, since the text between may hold separators."""
+    cells = _split(line, separator)
+    return [(i, cells[i]) for i in (0, -1) if cells[i].strip()] if len(cells) > 1 else []
+
+
+def _are_rows(lines: list[str], separator: str, width: int, seen: set[tuple[int, str]]) -> bool:
+    """Whether two stray quotes have made one field of whole rows, each with its label."""
+    lines = [line for line in lines if line.strip()]
+    if width < 2 or any(line.count(separator) < width - 1 for line in lines):
+        return False
+    ends = [{end for end, _ in seen.intersection(_cells(line, separator))} for line in lines]
+    return bool(set.intersection(*ends))

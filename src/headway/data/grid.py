@@ -1,0 +1,116 @@
+"""Finding the table in the bare rows of a CSV file or a sheet: its title, header and width."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from itertools import islice
+from statistics import median, mode
+from typing import Any
+
+from headway.data.cells import Table, cell_text, check_size, is_empty, is_number, shown
+from headway.data.columns import name_key
+
+TITLE_ROWS = 20  # the most that may stand above the header
+_SAMPLE = 1000  # rows
+
+
+def from_grid(
+    name: str,
+    rows: list[Any],
+    names: Collection[str] | None,
+    faults: dict[int, str] | None = None,
+    separator: str = ",",
+) -> Table:
+    """`names` are those that mark a header. With None, there is no header."""
+    faults = faults or {}
+    while rows and is_empty(rows[-1]):
+        rows.pop()
+    places = list(islice((i for i, row in enumerate(rows) if not is_empty(row)), _SAMPLE))
+    if not places:
+        return Table(name, [], [], [])
+    check_size(name, len(rows), max(len(rows[i]) for i in places))
+    sample = [[cell_text(cell).strip() for cell in rows[i]] for i in places]
+    width = mode(map(len, reversed(sample)))
+    top, notes = None, []
+    if names is not None and (top := _named_header(sample, names)) is None:
+        top = _likely_header(sample)
+        notes.append(
+            "No header was found, so the first row is data. Name a column in --text if it is not."
+            if top is None
+            else f"Row {places[top] + 1} was taken for the header. If it is data, pass --no-header."
+        )
+    if top is None:
+        header, start = [str(n + 1) for n in range(width)], places[0]
+    else:
+        header, start = sample[top], places[top] + 1
+        if top:
+            title = shown(next(filter(None, sample[0])))
+            notes.append(f"Skipped the title above the header in row {start}: {title}")
+        body = sample[top + 1 :]
+        if body and all(len(row) == len(header) + 1 and row[0].isdecimal() for row in body):
+            header = ["", *header]  # R gives its row numbers no heading
+
+    table = Table(name, header, rows[start:], range(start + 1, len(rows) + 1), notes=notes)
+    table.has_header, width = top is not None, len(header)
+    table.faults = {place - start: fault for place, fault in faults.items() if place >= start}
+    heading = rows[start - 1] if table.has_header and width > 1 else None
+    for place, row in enumerate(table.rows):
+        if row == heading:
+            table.faults[place] = "it repeats the header"
+        if len(row) > width and not is_empty(row[width:]):
+            fault = f"it has {len(row)} fields, not {width}; put quotes round a text with "
+            table.faults.setdefault(place, f"{fault}{separator!r} in it")
+            row = [*row[: width - 1], separator.join(map(cell_text, row[width - 1 :]))]
+            table.rows[place] = row
+        elif len(row) != width:
+            table.rows[place] = [*row, *[""] * width][:width]
+    return table
+
+
+def has_name(cells: Sequence[str], names: Collection[str]) -> bool:
+    return any(len(cell) < 300 and name_key(cell) in names for cell in cells)
+
+
+def _filled(row: Sequence[str]) -> int:
+    return sum(map(bool, row))
+
+
+def _column(rows: list[list[str]], index: int) -> list[str]:
+    return [row[index].casefold() for row in rows if index < len(row) and row[index]]
+
+
+def _named_header(sample: list[list[str]], names: Collection[str]) -> int | None:
+    width = mode(map(_filled, sample))
+    for top, row in enumerate(sample[:TITLE_ROWS]):
+        below = [other for other in sample[top + 1 :] if other != row]
+        # A label may be called "question" too, but then it comes again.
+        once = [cell for i, cell in enumerate(row) if has_name([cell], names)
+                and cell.casefold() not in _column(below, i)]  # fmt: skip
+        wide = _filled(row) >= min(2, width) or (len(row) > 1 and not row[0])
+        titles = sum(_filled(above) >= max(2, width) for above in sample[:top])
+        sure = top == 0 or len(once) > 1 or (width > 1 and not titles)
+        if once and sure and (wide or not any(has_name(each, names) for each in below[:5])):
+            return top
+    return None
+
+
+def _likely_header(sample: list[list[str]]) -> int | None:
+    """The first full row, if it is unlike those below it."""
+    least = min(2, mode(map(_filled, sample)))
+    top = next((i for i, row in enumerate(sample[:TITLE_ROWS]) if _filled(row) >= least), 0)
+    row, below = sample[top], [other for other in sample[top + 1 :] if other != sample[top]]
+    if len(row) > 1 and list(filter(None, row)) == [str(n) for n in range(max(2, _filled(row)))]:
+        return top  # pandas numbers the columns that have no names
+    unlike, short = False, True
+    for index, cell in enumerate(row):
+        if not cell or not (column := _column(below, index)):
+            continue
+        if is_number(cell) or cell.casefold() in column:
+            return None
+        rare = sum(count == 1 for count in Counter(column).values())
+        unlike = unlike or 50 * rare < len(column) or all(map(is_number, column))
+        words, usual = len(cell.split()), median(len(each.split()) for each in column)
+        is_name = words == 1 or (words <= 3 and 2 * words < usual and len(row) > 1)
+        short = short and is_name and len(cell) < 30 and cell[-1] not in ".!?。"
+        if len(row) == 1:  # losing a row is worse than gaining one
+            short = short and usual > 2 and len(below) > 3
+    return top if short or (unlike and len(row) > 1) else None

@@ -1,0 +1,99 @@
+"""Texts without answers: those to use a model on, and those that teach it to write."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from headway.data.cells import Table, is_empty
+from headway.data.columns import find_columns, remembered
+from headway.data.table import is_table, read_table
+from headway.errors import DataError
+from headway.options import Data, DataOptions
+
+
+@dataclass
+class Inputs:
+    table: Table
+    texts: list[str]  # one for every row
+    pairs: list[str] | None
+    faults: dict[int, str]  # by the row's index
+    notes: list[str]
+    columns: dict[str, Any]
+
+
+def read_inputs(data: Data, options: DataOptions, like: dict[str, Any] | None = None) -> Inputs:
+    """`like` is the summary of the model's training data."""
+    paired = bool(((like or {}).get("columns") or {}).get("pair"))
+    table = read_table(data, options, remembered(like), columns_needed=paired)
+    columns = find_columns(table, options, like)
+    return Inputs(table, *columns.read(table), table.notes, columns.names(table))
+
+
+def parts_of(items: Any, like: dict[str, Any] | None) -> tuple[list[str], list[str] | None]:
+    """The texts and pairs of a Python call: strings, dicts or a frame."""
+    if isinstance(items, str | bytes) or not isinstance(items, Iterable):
+        raise DataError(f"Expected a list of texts or dicts, not {type(items).__name__}.")
+    if isinstance(items, Mapping) or not is_table(items, DataOptions()):
+        items = items if isinstance(items, Mapping) else list(items)
+    if isinstance(items, list):
+        if not items:
+            return [], None
+        items = [_as_record(number, item, like) for number, item in enumerate(items, 1)]
+    inputs = read_inputs(items, DataOptions(), like)
+    for place, fault in inputs.faults.items():
+        raise DataError(f"Item {place + 1} cannot be used: {fault}.")
+    return inputs.texts, inputs.pairs
+
+
+def _as_record(number: int, item: Any, like: dict[str, Any] | None) -> dict[str, str]:
+    """Each item may be keyed in its own way, so each is brought to `text` and `pair`."""
+    columns = (like or {}).get("columns") or {}
+    item = {"text": item} if isinstance(item, str) else item
+    if not isinstance(item, Mapping):
+        raise DataError(f"Item {number} is {type(item).__name__}, not text or a dict.")
+    cells = {str(key).casefold(): value for key, value in item.items()}
+    own = [name.casefold() for name in columns.get("text", [])]
+    keys = own if own and set(own) <= cells.keys() else ["text"]
+    seconds = [key for key in (str(columns.get("pair")).casefold(), "pair") if key in cells]
+    if bool(seconds) != bool(columns.get("pair")) and columns:
+        wanted = "a dict of `text` and `pair`" if columns.get("pair") else "one text, with no pair"
+        raise DataError(f"Item {number} does not fit this model, which takes {wanted}.")
+    for key in keys + seconds[:1]:
+        if not isinstance(cells.get(key), str):
+            names = " and ".join(map(repr, own if key not in cells and own else [key]))
+            raise DataError(f"Item {number} needs text under {names}. It has {list(item)[:20]}.")
+    texts = [cells[key] for key in keys]
+    record = {"text": texts[0] if len(texts) == 1 else "\n".join(filter(str.strip, texts))}
+    return record | {"pair": cells[seconds[0]]} if seconds else record
+
+
+def read_examples(
+    data: Data, options: DataOptions, like: dict[str, Any] | None
+) -> tuple[str, list[str], dict[str, Any], list[str]]:
+    """A table's name, its usable texts, the columns that they came from, and notes."""
+    try:
+        inputs = read_inputs(data, options, like or {"columns": {"pair": None}})
+    except DataError as error:
+        if isinstance(data, str | os.PathLike) and os.path.isfile(data):  # noqa: PTH113
+            raise DataError(f"{error} To read it as plain text, pass --format text.") from None
+        raise
+    if inputs.pairs is not None:
+        raise DataError("--pair has no use here. To join columns, pass --text for each.")
+    blank = {i: "the text is blank" for i, text in enumerate(inputs.texts) if not text.strip()}
+    faults = blank | inputs.faults
+    texts = [text for place, text in enumerate(inputs.texts) if place not in faults]
+    notes = inputs.notes + skipped_notes(skipped_rows(inputs.table, faults))
+    return inputs.table.name, texts, inputs.columns, notes
+
+
+def skipped_rows(table: Table, faults: dict[int, str]) -> list[dict[str, Any]]:
+    filled = (place for place in sorted(faults) if not is_empty(table.rows[place]))
+    return [{"row": table.numbers[place], "reason": faults[place]} for place in filled]
+
+
+def skipped_notes(skipped: list[dict[str, Any]]) -> list[str]:
+    return [
+        f"Rows skipped: {len(skipped):,}, such as row {first['row']}, because {first['reason']}."
+        for first in skipped[:1]
+    ]

@@ -1,0 +1,203 @@
+"""Texts with their right answers."""
+
+import hashlib
+import json
+import os
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from headway.data.cells import Table, is_empty
+from headway.data.columns import find_columns, locate, matches, remembered
+from headway.data.inputs import skipped_notes, skipped_rows
+from headway.data.labels import Kind, encode, label_key, read_answers
+from headway.data.table import is_table, read_table
+from headway.errors import DataError, OptionError
+from headway.options import Data, DataOptions, LabelOptions
+
+__all__ = ["Labelled", "label_key", "read_labelled"]
+
+
+@dataclass(eq=False)
+class Labelled:
+    texts: list[str]
+    pairs: list[str] | None
+    kind: Kind
+    labels: list[str]
+    targets: np.ndarray  # [n] indexes of labels, [n, labels] marks, or [n] numbers
+    groups: list[str] | None  # an empty one is no group
+    skipped: list[dict[str, Any]]
+    columns: dict[str, Any]
+    label_separator: str | None
+    notes: list[str]
+    table: Table
+    places: list[int]  # of the examples, in table.rows
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        """It is published with the model, so it quotes no row and no path."""
+        counts = []
+        if self.kind != "number":
+            several = self.kind == "multi"
+            counts = (self.targets.sum(0) if several else np.bincount(self.targets)).tolist()
+        return {
+            "examples": len(self.texts),
+            "skipped": len(self.skipped),
+            "kind": self.kind,
+            "columns": self.columns,
+            "label_separator": self.label_separator,
+            "labels": dict(zip(self.labels, counts, strict=True)),
+        }
+
+    @cached_property
+    def digest(self) -> str:
+        digest = hashlib.sha256(np.ascontiguousarray(self.targets).data)
+        for part in (
+            [self.kind, *map(label_key, self.labels)],
+            self.texts,
+            self.pairs,
+            self.groups,
+        ):
+            for start in range(0, len(part or []), 1000):
+                digest.update(json.dumps((part or [])[start : start + 1000]).encode())
+            digest.update(b"\n")
+        return digest.hexdigest()
+
+    @cached_property
+    def originals(self) -> np.ndarray:
+        """For each example, the first whose text differs at most in case and spacing."""
+        keys = map(_text_key, self.texts)
+        if self.pairs is not None:
+            keys = map("\n".join, zip(keys, map(_text_key, self.pairs), strict=True))
+        firsts: dict[str, int] = {}
+        return np.array([firsts.setdefault(key, index) for index, key in enumerate(keys)])
+
+    @cached_property
+    def duplicates(self) -> int:
+        return int((self.originals != np.arange(len(self.texts))).sum())
+
+    @cached_property
+    def conflicts(self) -> list[dict[str, Any]]:
+        """The rows of each text that has different answers, and those answers."""
+        differs = (self.targets != self.targets[self.originals]).reshape(len(self.texts), -1)
+        found: dict[int, dict[str, Any]] = {}
+        for index in np.flatnonzero(np.isin(self.originals, self.originals[differs.any(1)])):
+            conflict = found.setdefault(self.originals[index], {"rows": [], "labels": []})
+            conflict["rows"].append(self.table.numbers[self.places[index]])
+            conflict["labels"].append(self.answer(index))
+        return list(found.values())
+
+    def answer(self, index: int | np.integer) -> str | list[str] | float:
+        target = self.targets[index]
+        if self.kind == "multi":
+            return [self.labels[label] for label in np.flatnonzero(target)]
+        return self.labels[target] if self.kind == "single" else float(target)
+
+    def report(self) -> dict[str, Any]:
+        words = np.array([len(text.split()) for text in self.texts])
+        words += [len(pair.split()) for pair in self.pairs] if self.pairs else 0
+        lengths = np.percentile(words, [0, 50, 95, 100], method="nearest").tolist()
+        return self.summary | {
+            "skipped": self.skipped,
+            "lengths": dict(zip(("min", "median", "p95", "max"), lengths, strict=True)),
+            "duplicates": self.duplicates,
+            "conflicts": self.conflicts,
+        }
+
+
+def read_labelled(
+    data: Data,
+    options: LabelOptions,
+    like: dict[str, Any] | None = None,
+    group: str | int | None = None,
+) -> Labelled:
+    """Options that are left out follow `like`, the summary of earlier data."""
+    like, separator = like or {}, options.label_separator
+    if separator is not None and (not separator or options.kind not in (None, "multi")):
+        raise OptionError("--label-separator must not be empty, and goes with --kind multi.")
+    table, target, aligned = _read_with_target(data, options, like, group)
+    grouping = None if group is None else locate(table, str(group), "--group")
+    columns = find_columns(table, options, like, target, grouping, labelled=True)
+    assert columns.target is not None
+    texts, pairs, faults = columns.read(table)
+    for column, what in ((texts, "text"), (pairs or [], "second text")):
+        blank = (place for place, text in enumerate(column) if not text or text.isspace())
+        faults = dict.fromkeys(blank, f"the {what} is blank") | faults
+
+    cells = list(map(str.strip, table.column(columns.target)))
+    answers = read_answers(
+        Counter(cell for place, cell in enumerate(cells) if place not in faults),
+        options.kind or ("multi" if separator else like.get("kind")),
+        separator or like.get("label_separator"),
+    )
+    faults = {i: answers.faults[c] for i, c in enumerate(cells) if c in answers.faults} | faults
+    places = [place for place in range(len(cells)) if place not in faults]
+    skipped = skipped_rows(table, faults)
+    if not places:
+        hint = "Check --text, --target and --kind."
+        raise DataError(
+            " ".join([f"{table.name} has no usable row.", *skipped_notes(skipped), hint])
+        )
+
+    def usable(column: list[str]) -> list[str]:
+        return [column[place] for place in places]
+
+    labels, targets, notes = encode(answers, usable(cells))
+    found = Labelled(
+        texts=usable(texts),
+        pairs=None if pairs is None else usable(pairs),
+        kind=answers.kind,
+        labels=labels,
+        targets=targets,
+        groups=None if grouping is None else list(map(label_key, usable(table.column(grouping)))),
+        skipped=skipped,
+        columns=columns.names(table) | ({"target": None} if aligned else {}),
+        label_separator=answers.separator,
+        notes=table.notes + notes + skipped_notes(skipped),
+        table=table,
+        places=places,
+    )
+    if found.duplicates:
+        found.notes.append(f"Rows that repeat an earlier text: {found.duplicates:,}.")
+    for first in found.conflicts[:1]:
+        found.notes.append(
+            f"Texts with conflicting labels: {len(found.conflicts):,}, such as in rows "
+            f"{', '.join(map(str, first['rows'][:5]))}."
+        )
+    return found
+
+
+def _read_with_target(
+    data: Data, options: LabelOptions, like: dict[str, Any], group: str | int | None
+) -> tuple[Table, int | None, bool]:
+    """The table, the column that --target gives, and whether that came from a file of its own."""
+    target = None if options.target is None else str(options.target)
+    is_file = target is not None and os.path.exists(os.path.expanduser(target))  # noqa: PTH110, PTH111
+    names = [*remembered(like), str(group or ""), "" if is_file else target or ""]
+    table = read_table(data, options, names, columns_needed=not is_file)
+    if target is None:
+        return table, None, False
+    if matches(table, target) or (target.isdecimal() and is_table(data, options)) or not is_file:
+        if not matches(table, target) and not target.isdecimal() and set(target) & set("./\\"):
+            raise DataError(f"--target {target} is neither a file nor a column of {table.name}.")
+        return table, locate(table, target, "--target"), False
+
+    answers = read_table(target, DataOptions(format="text", encoding=options.encoding))
+    for longer, shorter in ((table, answers), (answers, table)):
+        while len(longer.rows) > len(shorter.rows) and is_empty(longer.rows[-1]):
+            longer.rows.pop()
+    if len(table.rows) != len(answers.rows):
+        raise DataError(
+            f"{table.name} has {len(table.rows):,} rows and {answers.name} has "
+            f"{len(answers.rows):,} lines. --target needs one line for each row."
+        )
+    rows = [(*row, *answer) for row, answer in zip(table.rows, answers.rows, strict=True)]
+    name = "target" if "label" in table.header else "label"
+    return replace(table, header=[*table.header, name], rows=list(rows)), len(table.header), True
+
+
+def _text_key(text: str) -> str:
+    return " ".join(text.casefold().split())

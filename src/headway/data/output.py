@@ -1,0 +1,165 @@
+"""Writing a table again, with the results beside its rows."""
+
+import csv
+import datetime
+import gzip
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from decimal import Decimal
+from itertools import chain
+from pathlib import Path
+from typing import Any, TextIO
+
+from headway.checkpoint.files import replace_file
+from headway.data.cells import MAX_COLUMNS, Table, cell_text, is_number, jsonable, plain
+from headway.data.table import FORMATS, format_of
+from headway.errors import DataError, ModelError, OptionError
+from headway.options import OutputOptions, as_path
+
+_SHEET_ROWS, _SHEET_CELL = 1_048_576, 32_767
+_FORMULA = re.compile(r"[\t\r]|\s*[-=+@]")
+_DATES = {
+    datetime.datetime: "yyyy-mm-dd hh:mm:ss",
+    datetime.date: "yyyy-mm-dd",
+    datetime.time: "hh:mm:ss",
+    datetime.timedelta: "[h]:mm:ss",
+}
+Rows = Iterator[Sequence[Any]]
+
+
+def check_output(options: OutputOptions, inputs: Iterable[Any] = ()) -> None:
+    """Refuse now what would fail once the work is done."""
+    if options.output is None:
+        return
+    path = as_path(options.output)
+    form = format_of(path)
+    if not form or (form in ("parquet", "xlsx") and path.suffix.lower() == ".gz"):
+        raise OptionError(
+            f"--output {path} must end in one of {', '.join(FORMATS)}. The first four may add .gz."
+        )
+    if not os.access(path.parent, os.W_OK | os.X_OK) or not path.parent.is_dir() or path.is_dir():
+        raise OptionError(f"Cannot write {path}. Choose a file in a folder that you can write to.")
+    if not path.exists():
+        return
+    files = (as_path(each) for each in inputs if isinstance(each, str | os.PathLike))
+    if form == "xlsx" and any(each.exists() and each.samefile(path) for each in files):
+        raise OptionError(
+            f"{path} is the input, and would lose its formatting and other sheets. "
+            "Choose another --output."
+        )
+    if not options.overwrite:
+        raise OptionError(f"{path} exists. Pass --overwrite, or choose another --output.")
+
+
+def write_table(table: Table, added: dict[str, list[Any]], options: OutputOptions) -> None:
+    """`added` has a value for every row in each of its columns."""
+    check_output(options)
+    path = as_path(options.output)
+    form = format_of(path)
+    header = _header(table, added, keyed=form in ("json", "jsonl", "parquet"))
+    rows = ((*row, *more) for row, *more in zip(table.rows, *added.values(), strict=True))
+
+    def write(partial: Path) -> None:
+        if form == "parquet":
+            return _write_parquet(partial, header, rows, table.types)
+        if form == "xlsx":
+            return _write_workbook(partial, header, rows, len(table.rows))
+        opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+        # Half a surrogate pair, which JSON can hold, is written as JSON's escape for it.
+        with opener(partial, "wt", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            if form in ("json", "jsonl"):
+                return _write_json(file, header, rows, by_line=form == "jsonl")
+            writer = csv.writer(file, delimiter="," if form == "csv" else "\t")
+            spell = cell_text if options.raw_cells else _defused
+            writer.writerow(map(spell, header))
+            return writer.writerows(map(spell, row) for row in rows)
+
+    try:
+        replace_file(path, write)
+    except ModelError as error:
+        reason = getattr(error.__context__, "strerror", None) or error.__context__
+        raise DataError(f"Cannot write {path}: {reason}. Choose another --output.") from None
+
+
+def _header(table: Table, added: Iterable[str], keyed: bool) -> list[str]:
+    """A name that is taken gains a number. Only keyed formats need that of the input's own."""
+    own = [
+        name if table.has_header and (name or not keyed) else f"column_{number}"
+        for number, name in enumerate(table.header, 1)
+    ]
+    header = [] if keyed else own
+    taken, reserved = set(header), set(own)
+    for name in [*own, *added] if keyed else added:
+        unique, number = name, 1
+        while unique in taken or (number > 1 and unique in reserved):
+            unique = f"{name}_{(number := number + 1)}"
+        header.append(unique)
+        taken.add(unique)
+    return header
+
+
+def _defused(cell: Any) -> str:
+    text = cell_text(cell)
+    return "'" + text if _FORMULA.match(text) and not is_number(text) else text
+
+
+def _write_json(file: TextIO, header: list[str], rows: Rows, by_line: bool) -> None:
+    file.write("" if by_line else "[\n")
+    for number, row in enumerate(rows):
+        record = dict(zip(header, map(jsonable, row), strict=True))
+        file.write(("\n" if by_line else ",\n") if number else "")
+        file.write(json.dumps(record, ensure_ascii=False))
+    file.write("\n" if by_line else "\n]\n")
+
+
+def _storable(cell: Any) -> str:
+    return cell_text(cell).encode(errors="backslashreplace").decode()
+
+
+def _write_parquet(path: Path, header: list[str], rows: Rows, types: dict[int, Any]) -> None:
+    import pyarrow.parquet
+
+    columns = []
+    for index, cells in enumerate(zip(*rows, strict=True)):
+        values = list(cells if index in types else map(plain, cells))
+        try:
+            column = pyarrow.array(values, types.get(index))
+            pyarrow.parquet.write_table(
+                pyarrow.table([column[:0]], ["_"]), pyarrow.MockOutputStream()
+            )
+        except (pyarrow.ArrowException, ValueError, TypeError, OverflowError):
+            # A Parquet column has one type, and not every type.
+            column = pyarrow.array([None if v is None else _storable(v) for v in values])
+        columns.append(column)
+    pyarrow.parquet.write_table(pyarrow.table(columns, list(map(_storable, header))), path)
+
+
+def _write_workbook(path: Path, header: list[str], rows: Rows, count: int) -> None:
+    import xlsxwriter
+
+    def require(holds: bool, limit: str) -> None:
+        if not holds:
+            raise DataError(f"An .xlsx file holds at most {limit}. Choose a .csv --output.")
+
+    require(count < _SHEET_ROWS, f"{_SHEET_ROWS:,} rows")
+    require(len(header) <= MAX_COLUMNS, f"{MAX_COLUMNS:,} columns")
+    options = {"constant_memory": True, "remove_timezone": True, "use_zip64": True}
+    try:
+        with xlsxwriter.Workbook(path, options) as book:
+            sheet = book.add_worksheet()
+            dates = {kind: book.add_format({"num_format": form}) for kind, form in _DATES.items()}
+            for y, row in enumerate(chain([header], rows)):
+                for x, cell in enumerate(map(plain, row)):
+                    kind = next((kind for kind in dates if isinstance(cell, kind)), None)
+                    if kind:
+                        sheet.write_datetime(y, x, cell, dates[kind])
+                    elif isinstance(cell, int | float | Decimal) and abs(cell) < 1e15:
+                        sheet.write(y, x, cell)  # a sheet would round longer numbers
+                    elif text := _storable(cell):
+                        limit = f"{_SHEET_CELL:,} characters in a cell, and row {y + 1} has more"
+                        require(len(text) <= _SHEET_CELL, limit)
+                        sheet.write_string(y, x, text)
+    except xlsxwriter.exceptions.FileCreateError as error:
+        raise error.args[0] from None

@@ -1,0 +1,111 @@
+"""One reader for every kind of data: it gives a table."""
+
+import os
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+
+from headway.data import records
+from headway.data.cells import Table
+from headway.data.columns import KNOWN_NAMES, name_key
+from headway.data.delimited import read_delimited
+from headway.data.files import Source, TextFile, find_files, is_folder
+from headway.errors import DataError, OptionError
+from headway.options import Data, DataOptions, as_path
+
+__all__ = ["FORMATS", "Table", "format_of", "is_table", "read_table"]
+
+FORMATS = {f".{name}": name for name in ("csv", "tsv", "json", "jsonl", "parquet", "xlsx")}
+_ALSO_READ = {".ndjson": "jsonl", ".tab": "tsv", ".xlsm": "xlsx", ".xls": "xlsx", ".ods": "xlsx"}
+_SIGNATURES = {b"PAR1": "parquet", b"PK\x03\x04": "xlsx", b"\xd0\xcf\x11\xe0": "xlsx"}
+
+
+def format_of(name: str | os.PathLike[str], formats: dict[str, str] = FORMATS) -> str | None:
+    return formats.get(Path(as_path(name).name.lower().removesuffix(".gz")).suffix)
+
+
+def is_table(data: Data, options: DataOptions) -> bool:
+    """Whether it has columns of its own. An iterator is not looked into, as that would use it."""
+    if not isinstance(data, str | os.PathLike):
+        if isinstance(data, list | tuple):
+            return any(isinstance(item, Mapping) for item in data[:100])
+        return isinstance(data, Mapping) or hasattr(data, "columns") or hasattr(data, "features")
+    if options.format or is_folder(data):
+        return options.format not in (None, "text")
+    return bool(options.text or options.pair or format_of(data, FORMATS | _ALSO_READ))
+
+
+def read_table(
+    data: Data, options: DataOptions, names: Iterable[str] = (), columns_needed: bool = False
+) -> Table:
+    """`names` help to find the header. With `columns_needed`, any file is taken for a table."""
+    given = [*names, *(options.text or []), str(options.pair or "")]
+    known = KNOWN_NAMES | {name_key(name) for name in given if name and not name.isdecimal()}
+    if not isinstance(data, str | os.PathLike):
+        table = records.from_memory("The data", data, None if options.no_header else known)
+    elif is_folder(data):
+        table = _read_folder(data, options)
+    elif is_table(data, options) or (columns_needed and options.format != "text"):
+        table = _read_file(Source(data), options, known)
+    else:
+        file = TextFile(Source(data), options.encoding)
+        rows = [(text,) for text in _examples(file, options.unit)]
+        table = Table(file.name, ["text"], list(rows), range(1, len(rows) + 1))
+        table.notes += _encoding_notes([file])
+    if not table.rows:
+        raise DataError(f"{table.name} is empty: it has no rows of data.")
+    return table
+
+
+def _read_file(source: Source, options: DataOptions, known: Collection[str]) -> Table:
+    form = options.format or _SIGNATURES.get(source.read(4))
+    form = form or format_of(source.path, FORMATS | _ALSO_READ)
+    names = None if options.no_header else known
+    if options.sheet is not None and form != "xlsx":
+        raise OptionError(f"--sheet is for workbooks, and {source.name} is not one.")
+    if form in ("parquet", "xlsx"):
+        source.check_size()
+        if form == "parquet":
+            return records.read_parquet(source.name, source.read())
+        sheet = None if options.sheet is None else str(options.sheet)
+        return records.read_workbook(source.name, source.read(), sheet, names)
+    file = TextFile(source, options.encoding)
+    lines = file.lines()
+    start = "".join("".join(line[:100] for line in lines[:10]).split())
+    if form in ("json", "jsonl") or (not form and start.startswith(('{"', "[{", "[[", '["'))):
+        table = records.read_json(file.name, lines, form == "jsonl", names)
+    else:
+        table = read_delimited(file.name, lines, form != "csv", known, options.no_header)
+    table.notes[:0] = _encoding_notes([file])
+    return table
+
+
+def _read_folder(folder: str | os.PathLike[str], options: DataOptions) -> Table:
+    """A file's label is the name of the folder that it lies in."""
+    root = as_path(folder)
+    files, binary = find_files(folder, options)
+    paths = [Path(name).relative_to(root) for name in [*(file.name for file in files), *binary]]
+    if options.format not in (None, "text") or (paths and all(map(format_of, paths))):
+        raise DataError(f"{root} is a folder, which is read as text files. Pass one table from it.")
+    classes = any(len(path.parts) > 1 for path in paths)
+    splits = {path.parts[0] for path in paths if len(path.parts) > 2} & {"train", "test"}
+    if splits:
+        raise DataError(f"{root} holds splits, not classes. Pass {root / max(splits)}.")
+    table = Table(str(root), ["file", "text", "label"][: 2 + classes], [], [])
+    for place, path in enumerate(paths):
+        if place < len(files):
+            texts = _examples(files[place], options.unit or ("file" if classes else "line"))
+        else:
+            texts, table.faults[len(table.rows)] = [""], f"{path} is not a text file"
+        label = path.parts[0] if len(path.parts) > 1 else ""
+        table.rows += [(path.as_posix(), text, label)[: 2 + classes] for text in texts]
+    table.numbers, table.notes = range(1, len(table.rows) + 1), _encoding_notes(files)
+    return table
+
+
+def _examples(file: TextFile, unit: str | None) -> list[str]:
+    return ["".join(file.lines())] if unit == "file" else [x.rstrip("\n") for x in file.lines()]
+
+
+def _encoding_notes(files: list[TextFile]) -> list[str]:
+    unusual = sorted({file.encoding for file in files} - {"utf-8", "utf-8-sig"})
+    return [f"Read as {', '.join(unusual)}. If that is wrong, pass --encoding."] if unusual else []
