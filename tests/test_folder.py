@@ -136,7 +136,7 @@ def edit(name, **changes):
     ("damage", "message"),
     [
         (edit("m/headway.json", format_version=2), "newer Headway"),
-        (edit("m/config.json", model_type="mamba"), "'mamba'; supported are nanochat"),
+        (edit("m/config.json", model_type="mamba"), "'mamba'; supported are bert"),
         (edit("m/config.json", final_logit_softcapping=15.0), "final_logit_softcapping"),
         (edit("m/config.json", num_hidden_layers=1), "weights have model.layers.1"),
         (edit("m/config.json", num_hidden_layers=3), "weights lack model.layers.2"),

@@ -4,42 +4,55 @@ from typing import Any
 
 from headway.config import Config
 
+_MOST_LABELS = 100
+_PIPELINES = {"labels": "text-classification", "vocabulary": "text-generation"}
+
 
 def model_card(info: dict[str, Any], config: Config, model_type: str) -> str:
-    portable = model_type != "headway"
-    lines = [
-        "---",
-        f"library_name: {'transformers' if portable else 'headway'}",
-        "tags: [headway]",
-        "---",
-        "",
-        f"# A `{info['task']}` model trained with Headway",
-        "",
-        f"{config.encoder_layers + config.decoder_layers} layers of width {config.d_model}, "
-        f"{config.num_heads} heads, a vocabulary of {config.vocab_size:,} and a context of "
-        f"{config.max_len:,} tokens. It knows only its training data, and can repeat parts of it.",
-        "",
-        "```sh",
-        f'headway {info["task"]} THIS_FOLDER "Some text"',
-        "```",
-        "",
+    portable, task = model_type != "headway", info.get("task")
+    base = "" if info.get("base") == "scratch" else info.get("base") or ""
+    header = {
+        "library_name": "transformers" if portable else "headway",
+        "pipeline_tag": _PIPELINES.get(config.head),
+        "base_model": "/" in base and base.partition("@")[0],  # the hub takes only its own names
+        "tags": "[headway]",
+    }
+    paragraphs = [
+        "\n".join(["---", *(f"{key}: {value}" for key, value in header.items() if value), "---"]),
+        f"# A `{task}` model trained with Headway" if task else "# A model saved by Headway",
+        f"{config.layers} layers of width {config.d_model}, {config.num_heads} heads, a vocabulary "
+        f"of {config.vocab_size:,} and a context of {config.max_len:,} tokens.",
+        base and f"It started from {_code(base)}, whose licence and limits carry over.",
+        config.head == "vocabulary" and "It can repeat parts of its training data.",
+        task and f'```sh\nheadway {task} THIS_FOLDER "Some text"\n```',
         f"`transformers` loads this folder as a `{model_type}` model."
         if portable
         else "`transformers` has no class for this design.",
-        "",
+        _labels(info.get("labels") or []),
         "## Scores",
-        "",
-    ]
-    if metrics := info.get("metrics"):
-        lines += ["| Data | Metric | Value |", "|---|---|---|"]
-        for split, scores in metrics.items():
-            lines += [
-                f"| {split} | {name} | {round(value, 4):,} |" for name, value in scores.items()
-            ]
-    else:
-        lines.append("These weights have not been scored on held-out data.")
-    lines += [
-        "",
+        _scores(info.get("metrics") or {}),
         "`headway.json` has the options and recipe; `metrics.jsonl` has the training log.",
     ]
-    return "\n".join(lines) + "\n"
+    return "\n\n".join(paragraph for paragraph in paragraphs if paragraph) + "\n"
+
+
+def _code(text: str) -> str:
+    """On one line, and never as markup."""
+    return "`" + " ".join(text.replace("`", "'").split()) + "`"
+
+
+def _labels(labels: list[str]) -> str:
+    more = f" and {len(labels) - _MOST_LABELS:,} more" if len(labels) > _MOST_LABELS else ""
+    return f"## Labels\n\n{', '.join(map(_code, labels[:_MOST_LABELS]))}{more}" if labels else ""
+
+
+def _scores(metrics: dict[str, dict[str, Any]]) -> str:
+    rows = [
+        f"| {split} | {name} | {round(value, 4):,} |"
+        for split, scores in metrics.items()
+        for name, value in scores.items()
+        if isinstance(value, int | float)
+    ]
+    if not rows:
+        return "These weights have not been scored on held-out data."
+    return "\n".join(["| Data | Metric | Value |", "|---|---|---|", *rows])

@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 from headway.errors import ModelError
 
 _INCOMING = ".headway-incoming"
+_GONE = ".gone"  # an incoming NAME.gone stands for the removal of NAME
 
 
 def read_json(path: Path) -> Any:
@@ -35,10 +36,11 @@ def replace_file(path: Path, write: Callable[[Path], None]) -> None:
 
 
 @contextmanager
-def replacing_files(folder: Path) -> Iterator[Path]:
+def replacing_files(folder: Path, obsolete: Iterable[str] = ()) -> Iterator[Path]:
     """A staging folder whose files then replace their namesakes in `folder`, all or none.
 
     One rename commits them. Until they have all been moved into place, `current` finds them.
+    The `obsolete` files that get no successor are removed by the same commit.
     """
     staging = folder / f"{_INCOMING}.partial"
     with explaining_failure(folder):
@@ -47,6 +49,9 @@ def replacing_files(folder: Path) -> Iterator[Path]:
         staging.mkdir(parents=True)
         try:
             yield staging
+            for name in obsolete:
+                if not (staging / name).exists():
+                    (staging / f"{name}{_GONE}").touch()
             for path in staging.iterdir():
                 flush(path)
             staging.rename(folder / _INCOMING)
@@ -57,19 +62,26 @@ def replacing_files(folder: Path) -> Iterator[Path]:
 
 def current(folder: Path, name: str) -> Path:
     incoming = folder / _INCOMING / name
-    return incoming if incoming.exists() else folder / name
+    gone = incoming.with_name(name + _GONE)
+    return incoming if incoming.exists() or gone.exists() else folder / name
 
 
 def visible_files(folder: Path) -> list[str]:
     """The folder's contents, apart from what an unfinished write left."""
-    names = [path.name for path in [*folder.glob("*"), *(folder / _INCOMING).glob("*")]]
-    return [name for name in names if not name.startswith(_INCOMING)]
+    incoming = {path.name for path in (folder / _INCOMING).glob("*")}
+    gone = {name for name in incoming if name.endswith(_GONE)}
+    names = {path.name for path in folder.glob("*") if not path.name.startswith(_INCOMING)}
+    return sorted((names | incoming) - gone - {name.removesuffix(_GONE) for name in gone})
 
 
 def _move_in(folder: Path) -> None:
     if (incoming := folder / _INCOMING).exists():
         for path in list(incoming.iterdir()):
-            path.replace(folder / path.name)
+            if path.suffix == _GONE:
+                (folder / path.stem).unlink(missing_ok=True)
+                path.unlink()
+            else:
+                path.replace(folder / path.name)
         incoming.rmdir()
 
 

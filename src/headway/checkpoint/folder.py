@@ -3,22 +3,33 @@
 import hashlib
 import json
 import os
+import re
+import shutil
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors.torch import load_file, save
+from safetensors.torch import save_file
 
 from headway.checkpoint import files
+from headway.checkpoint.bundle import FORMAT_VERSION, Bundle
 from headway.checkpoint.card import model_card
-from headway.checkpoint.families import family_for, family_of
+from headway.checkpoint.families import family_for
+from headway.checkpoint.families.family import Family
+from headway.checkpoint.stored import Stored
+from headway.checkpoint.weights import WEIGHT_FILES
 from headway.errors import ModelError
 from headway.nn import Transformer
-from headway.text.tokenizer import Tokenizer
 
-FORMAT_VERSION = 1
+__all__ = [
+    "FORMAT_VERSION",
+    "Bundle",
+    "check_destination",
+    "holds_model",
+    "load_folder",
+    "save_folder",
+]
+
 _MODEL_FILES = (
     "config.json",
     "generation_config.json",
@@ -28,21 +39,22 @@ _MODEL_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
 )
-
-
-@dataclass
-class Bundle:
-    """All that a model folder holds."""
-
-    network: Transformer
-    tokenizer: Tokenizer
-    info: dict[str, Any]  # headway.json
-    generation: dict[str, Any]  # generation_config.json
-    history: list[dict[str, Any]] = field(default_factory=list)  # metrics.jsonl
+# Left by an earlier model, these would change how the new one loads.
+_OVERRIDING = re.compile(
+    r"(generation_config|special_tokens_map|added_tokens)\.json|chat_template\.jinja"
+)
+# The rest of a model that `transformers` wrote.
+_FOREIGN = re.compile(
+    r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+    r"|vocab\.(txt|json)|merges\.txt|(tokenizer|sentencepiece\.bpe)\.model"
+)
+_FOR_TRAINING = re.compile(
+    "dropout|pdrop|initializer_"
+)  # keys that no trained model's output feels
 
 
 def holds_model(folder: Path) -> bool:
-    return files.current(folder, "model.safetensors").exists()
+    return any(files.current(folder, name).exists() for name in WEIGHT_FILES)
 
 
 def check_destination(folder: Path, overwrite: bool) -> None:
@@ -57,34 +69,89 @@ def check_destination(folder: Path, overwrite: bool) -> None:
     if present and not overwrite:
         what = "holds a model" if holds_model(folder) else "exists and is not empty"
         raise ModelError(f"{folder} already {what}. Pass --overwrite, or choose another --out.")
-    if not holds_model(folder) and (clashes := set(present) & set(_MODEL_FILES)):
+    clashes = [name for name in present if name in _MODEL_FILES or _OVERRIDING.fullmatch(name)]
+    if clashes and not holds_model(folder):
         raise ModelError(f"{folder / min(clashes)} is not part of a model. Choose another --out.")
 
 
+def load_folder(folder: Path) -> Bundle:
+    return Stored(Path(folder)).bundle()
+
+
 def save_folder(bundle: Bundle, folder: Path) -> None:
-    config, tokenizer = bundle.network.config, bundle.tokenizer
-    family = family_for(config)
-    token_ids = {
-        "pad_token_id": tokenizer.pad_id,
-        "bos_token_id": tokenizer.start_id,
-        "eos_token_id": tokenizer.end_id,
-    }
-    settings = {"model_type": family.model_type, **family.write(config), "dtype": "float32"}
+    config = bundle.network.config
+    family = family_for(config, bundle.settings)
+    settings = _settings(bundle, family)
     info = bundle.info | {"format_version": FORMAT_VERSION, "card_sha256": None}
-    with files.replacing_files(folder) as staging:
+    with files.replacing_files(folder, _earlier_files(folder)) as staging:
         if _card_is_ours(folder):
             card = model_card(bundle.info, config, family.model_type).encode()
             (staging / "README.md").write_bytes(card)
             info["card_sha256"] = hashlib.sha256(card).hexdigest()
-        weights = family.export(dict(bundle.network.named_parameters()), config)
-        (staging / "model.safetensors").write_bytes(save(weights, metadata={"format": "pt"}))
-        (staging / "tokenizer.json").write_text(tokenizer.core.to_str(), encoding="utf-8")
         history = "".join(json.dumps(record) + "\n" for record in bundle.history)
         (staging / "metrics.jsonl").write_text(history, encoding="utf-8")
-        files.write_json(staging / "config.json", settings | token_ids)
-        files.write_json(staging / "generation_config.json", bundle.generation | token_ids)
-        files.write_json(staging / "tokenizer_config.json", tokenizer.settings())
+        (staging / "tokenizer.json").write_text(bundle.tokenizer.core.to_str(), encoding="utf-8")
+        files.write_json(staging / "tokenizer_config.json", _tokenizer_settings(bundle))
+        files.write_json(staging / "config.json", settings)
         files.write_json(staging / "headway.json", info)
+        if config.head == "vocabulary":
+            generation = _token_ids(bundle) | bundle.generation
+            files.write_json(staging / "generation_config.json", generation)
+        _save_weights(bundle.network, family, staging / "model.safetensors")
+        shutil.copymode(
+            staging / "config.json", staging / "model.safetensors"
+        )  # it is born private
+
+
+def _save_weights(network: Transformer, family: Family, path: Path) -> None:
+    prefix = family.prefix if network.config.head == "none" else ""
+    tensors = {
+        theirs.removeprefix(prefix): part.float().contiguous()
+        for ours, weight in network.named_parameters()
+        for theirs, part in family.export(ours, weight.cpu(), network.config).items()
+    }
+    save_file(tensors, path, metadata={"format": "pt"})
+
+
+def _token_ids(bundle: Bundle) -> dict[str, Any]:
+    return {
+        "pad_token_id": bundle.tokenizer.pad_id,
+        "bos_token_id": bundle.tokenizer.start_id,
+        "eos_token_id": bundle.tokenizer.end_id,
+    }
+
+
+def _settings(bundle: Bundle, family: Family) -> dict[str, Any]:
+    """The contents of config.json."""
+    config = bundle.network.config
+    settings: dict[str, Any] = {"model_type": family.model_type}
+    if bundle.settings.get("model_type") == family.model_type:
+        numbers = {k: v for k, v in bundle.settings.items() if isinstance(v, int | float)}
+        settings |= {key: value for key, value in numbers.items() if _FOR_TRAINING.search(key)}
+    settings |= _token_ids(bundle) | family.write(config) | {"dtype": "float32"}
+    if config.head == "labels" and (labels := bundle.info.get("labels")):
+        if len(labels) != config.num_labels:
+            raise ModelError(f"{len(labels)} labels cannot name {config.num_labels} outputs.")
+        settings["id2label"] = dict(enumerate(labels))
+        settings["label2id"] = {label: number for number, label in enumerate(labels)}
+    return settings
+
+
+def _tokenizer_settings(bundle: Bundle) -> dict[str, Any]:
+    config = bundle.network.config
+    segments = ["token_type_ids"] if config.segments > 1 else []
+    return bundle.tokenizer.settings() | {
+        "model_input_names": ["input_ids", *segments, "attention_mask"],
+        "model_max_length": bundle.info.get("window", config.max_len),
+        "padding_side": "left" if config.head == "vocabulary" else "right",
+    }
+
+
+def _earlier_files(folder: Path) -> list[str]:
+    """The parts of the model that is there now, beyond those that every model has."""
+    present = files.visible_files(folder) if holds_model(folder) else []
+    patterns = [_OVERRIDING] if "headway.json" in present else [_OVERRIDING, _FOREIGN]
+    return [name for name in present if any(each.fullmatch(name) for each in patterns)]
 
 
 def _card_is_ours(folder: Path) -> bool:
@@ -95,39 +162,3 @@ def _card_is_ours(folder: Path) -> bool:
         written = files.read_json(folder / "headway.json")["card_sha256"]
         return written == hashlib.sha256(card.read_bytes()).hexdigest()
     return False
-
-
-def load_folder(folder: Path) -> Bundle:
-    if not folder.is_dir():
-        raise ModelError(f"There is no model folder at {folder}. `headway train` makes one.")
-    name = "headway.json"
-
-    def path(wanted: str) -> Path:
-        nonlocal name
-        name = wanted  # for the message, should reading it fail
-        return files.current(folder, wanted)
-
-    try:
-        info = files.read_json(path("headway.json"))
-        if (version := info["format_version"]) > FORMAT_VERSION:
-            raise ModelError(f"its format, version {version}, needs a newer Headway. Upgrade")
-        generation = files.read_json(path("generation_config.json"))
-        history = [json.loads(line) for line in path("metrics.jsonl").read_bytes().splitlines()]
-        special = files.read_json(path("tokenizer_config.json"))
-        tokenizer = Tokenizer.parse(path("tokenizer.json").read_text(encoding="utf-8"), special)
-        stored = load_file(path("model.safetensors"))
-        settings = files.read_json(path("config.json"))
-        family = family_of(settings)
-        with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random state alone
-            network = Transformer(family.read(settings))
-        if len(tokenizer) > network.config.vocab_size:
-            raise ModelError("its tokenizer has more tokens than its weights")
-        shapes = {key: weight.shape for key, weight in network.named_parameters()}
-        network.load_state_dict(family.restore(stored, shapes, network.config), strict=False)
-    except ModelError as error:
-        raise ModelError(f"Cannot load {folder}: {error}.") from None
-    except FileNotFoundError:
-        raise ModelError(f"{folder} is not a whole Headway model: it has no {name}.") from None
-    except Exception as error:  # `tokenizers` raises nothing narrower
-        raise ModelError(f"Cannot load {folder}: {name} is damaged ({error}).") from error
-    return Bundle(network.eval(), tokenizer, info, generation, history)

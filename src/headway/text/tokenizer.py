@@ -5,18 +5,31 @@ from typing import Any, Self
 
 import tokenizers
 
-ROLES = ("pad", "bos", "eos", "unk")  # padding, start, end and unknown, as Hugging Face names them
+# Padding, start, end, unknown, and BERT's start, end and blank, as Hugging Face names them.
+ROLES = ("pad", "bos", "eos", "unk", "cls", "sep", "mask")
+
+
+def special_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    """By role, from the contents of tokenizer_config.json."""
+    named = {role: token for role in ROLES if (token := settings.get(f"{role}_token"))}
+    return {role: t["content"] if isinstance(t, dict) else t for role, t in named.items()}
 
 
 class Tokenizer:
-    def __init__(self, core: tokenizers.Tokenizer, special: dict[str, str]) -> None:
+    def __init__(
+        self, core: tokenizers.Tokenizer, special: dict[str, str], chat_template: Any = None
+    ) -> None:
         core.encode_special_tokens = True  # text that spells a special token stays text
-        self.core, self.special = core, special
+        core.no_truncation()  # a tokenizer.json may switch these on
+        core.no_padding()
         ids: dict[str, Any] = {role: core.token_to_id(token) for role, token in special.items()}
-        self.pad_id: int = ids["pad"]
-        self.start_id: int = ids["bos"]
-        self.end_id: int = ids["eos"]
-        self.unknown_id: int | None = ids.get("unk")
+        self.end_id: int = ids.get("eos", ids.get("sep", ids.get("pad", 0)))
+        self.start_id: int = ids.get("bos", ids.get("cls", self.end_id))
+        self.pad_id: int = ids.get("pad", self.end_id)
+        # Where one token plays every role, it does not mean that text was unknown.
+        self.unknown_id: int | None = None if ids.get("unk") == self.end_id else ids.get("unk")
+        self.core, self.chat_template = core, chat_template
+        self.special = {"pad": core.id_to_token(self.pad_id)} | special
 
     def __len__(self) -> int:
         return self.core.get_vocab_size()
@@ -42,9 +55,10 @@ class Tokenizer:
             "clean_up_tokenization_spaces": False,
             "padding_side": "left",
             **{f"{role}_token": token for role, token in self.special.items()},
+            **({"chat_template": self.chat_template} if self.chat_template else {}),
         }
 
     @classmethod
     def parse(cls, tokenizer_json: str, settings: dict[str, Any]) -> Self:
-        special = {role: settings[key] for role in ROLES if (key := f"{role}_token") in settings}
-        return cls(tokenizers.Tokenizer.from_str(tokenizer_json), special)
+        core = tokenizers.Tokenizer.from_str(tokenizer_json)
+        return cls(core, special_tokens(settings), settings.get("chat_template"))

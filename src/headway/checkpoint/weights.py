@@ -1,0 +1,145 @@
+"""Filling a network from stored tensors, one at a time."""
+
+import re
+import zipfile
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from pickle import UnpicklingError
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from headway.checkpoint.families.family import Family
+from headway.checkpoint.source import Source
+from headway.config import Config
+from headway.errors import ModelError
+from headway.nn import Transformer
+
+Readers = dict[str, Callable[[], Tensor]]  # by stored name; each is called once at most
+
+WEIGHT_FILES = (  # in order of preference
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64
+_LEGACY = {"gamma": "weight", "beta": "bias"}
+
+
+def weight_files(names: Collection[str]) -> list[str]:
+    """The preferred file of weights, or the preferred index and the shards named like it."""
+    first = next((name for name in WEIGHT_FILES if name in names), WEIGHT_FILES[0])
+    if not first.endswith(".json"):
+        return [first]
+    stem, extension = first.split(".")[:2]
+    shard = re.compile(rf"{stem}-\d+-of-\d+\.{extension}")
+    return [first, *sorted(filter(shard.fullmatch, names))]
+
+
+@contextmanager
+def stored_tensors(source: Source) -> Iterator[Readers]:
+    names = weight_files(source.names)[:1]
+    if names[0].endswith(".json"):
+        names = sorted(set(source.json(names[0])["weight_map"].values()))
+    readers: Readers = {}
+    with ExitStack() as stack:
+        for name in names:
+            path = source.path(name)
+            if name.endswith(".safetensors"):
+                # Mapped pages would count as a second copy until the file was closed.
+                file = stack.enter_context(safe_open(path, "pt", backend="pread"))
+                readers |= {key: partial(file.get_tensor, key) for key in file.keys()}  # noqa: SIM118
+            else:
+                tensors = _unpickle(path)
+                readers |= {key: partial(tensors.pop, key) for key in tensors}
+        yield readers
+
+
+def _unpickle(path: Path) -> dict[str, Tensor]:
+    try:
+        return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except UnpicklingError:
+        raise ModelError(f"{path.name} is damaged, or holds more than tensors") from None
+
+
+class _NoDraws(TorchFunctionMode):
+    """Leaves new weights unwritten, which costs no time, memory or random numbers.
+
+    The meta device would do too, but its operators import the compiler, which takes seconds.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__ in ("normal_", "uniform_", "kaiming_uniform_"):
+            return args[0] if args else kwargs["tensor"]
+        return (torch.empty if func is torch.randn else func)(*args, **kwargs or {})
+
+
+def blank_network(config: Config) -> Transformer:
+    with torch.device("cpu"), _NoDraws():
+        return Transformer(config).float()
+
+
+@torch.no_grad()
+def fill(
+    network: Transformer,
+    family: Family,
+    readers: Readers,
+    optional: Collection[str],  # our weights that start afresh if they are not stored
+    fresh: Collection[str],  # and those that do in any case
+) -> None:
+    """Every stored tensor must be used or known to be spare, and every one of ours found."""
+
+    def plain(name: str) -> str:
+        module, _, leaf = name.removeprefix(family.prefix).rpartition(".")
+        return f"{module}.{_LEGACY.get(leaf, leaf)}"
+
+    unused = {plain(name): name for name in readers}
+    if len(unused) < len(readers):
+        raise ModelError("its weights hold the same tensor under two names")
+    aliases: dict[Tensor, list[str]] = defaultdict(list)  # a tied weight has several
+    for name, weight in network.named_parameters(remove_duplicate=False):
+        aliases[weight].append(name)
+    if network.config.tie_embeddings and network.config.head != "vocabulary":
+        aliases[network.stacks[0].embedding.weight].append("head.weight")  # it may be stored so
+
+    def take(ours: str, weight: Tensor) -> Tensor:
+        parts = []
+        for theirs, like in family.export(ours, weight, network.config).items():
+            parts.append(part := readers[unused.pop(plain(theirs))]())
+            if part.shape != like.shape:
+                raise ModelError(f"{theirs} is not the size config.json says")
+            if part.dtype not in _FLOATS:
+                raise ModelError(f"{theirs} is quantized, as {part.dtype}, which is unsupported")
+        whole = torch.cat(parts) if len(parts) > 1 else parts[0]
+        return family.convert(ours, whole, network.config)
+
+    def lacking(ours: str) -> list[str]:
+        return [theirs for theirs in family.stored_names(ours) if plain(theirs) not in unused]
+
+    for weight, names in aliases.items():
+        found = [name for name in names if name not in fresh and not lacking(name)]
+        if found:
+            weight.copy_(take(found[0], weight))
+            if any(not torch.equal(take(name, weight).float(), weight) for name in found[1:]):
+                raise ModelError("its config.json ties weights that differ")
+        elif names[0] in optional or names[0] in fresh:
+            _initialize(names[0], weight)
+        else:
+            raise ModelError(f"its weights lack {lacking(names[0])[0]}, at odds with config.json")
+    if extra := [name for key, name in unused.items() if not re.match(family.spare, key)]:
+        raise ModelError(f"its weights have {min(extra)}, at odds with config.json")
+
+
+def _initialize(name: str, weight: Tensor) -> None:
+    """As `transformers` starts a head."""
+    if weight.dim() > 1:
+        weight.normal_(std=0.02)
+    else:
+        weight.fill_(0 if name.endswith("bias") else 1)
