@@ -13,7 +13,7 @@ MAX_CELL = 10_000_000  # characters
 MAX_COLUMNS = 16_384
 MAX_CELLS = 200_000_000
 
-_NUMBER = r"[-+]?(?:(?:\d+|[1-9]\d{0,2}(?:[G '\xa0\u202f]\d{3})+)(?:D\d*)?|D\d+)(?:[eE][-+]?\d+)?"
+_NUMBER = r"[-+−]?(?:(?:\d+|[1-9]\d{0,2}(?:[G '\xa0\u202f]\d{3})+)(?:D\d*)?|D\d+)(?:[eE][-+]?\d+)?"
 _WITH_POINT = re.compile(_NUMBER.replace("G", ",").replace("D", r"\."), re.ASCII)
 _WITH_COMMA = re.compile(_NUMBER.replace("G", ".").replace("D", ","), re.ASCII)
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -100,7 +100,7 @@ def read_numbers(texts: Collection[str]) -> tuple[dict[str, float], list[str]]:
         commas = set(filter(_WITH_COMMA.fullmatch, texts))
     else:
         commas -= points
-    ungrouped = str.maketrans("", "", ", '\xa0\u202f")
+    ungrouped = str.maketrans("−", "-", ", '\xa0\u202f")
     swapped = str.maketrans(".,", ",.")
     values = {
         text: float((text.translate(swapped) if text in commas else text).translate(ungrouped))

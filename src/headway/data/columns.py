@@ -107,22 +107,26 @@ def find_columns(
         found = [free(matches(table, name)) if name else [] for name in names]
         return [each[0] for each in found] if all(len(each) == 1 for each in found) else []
 
-    if target is None:
-        target = next(iter(present(before.get("target"))), None)
-    text = text or present(*before.get("text", []))
-    if pair is None:
-        pair = next(iter(present(before.get("pair"))), None)
+    keys = list(map(name_key, table.header))
+    useful = [i for i in sample if i != group and not _is_aside(keys[i], sample[i])]
+    names = remembered(like)
+    # Positions say little about a file that is laid out in another way.
+    if not all(map(str.isdecimal, names)) or all({*matches(table, n)} & {*useful} for n in names):
+        if target is None:
+            target = next(iter(present(before.get("target"))), None)
+        second = [before["pair"]] if before.get("pair") and pair is None else []
+        if found := present(*([] if text else before.get("text", [])), *second):
+            pair = found.pop() if second else pair
+            text = text or found
     if pair is None and (before.get("pair") or not (before or text)):
-        for first, second in filter(None, (present(*names) for names in _PAIRS[::-1])):
-            text, pair = [first], second
+        for found in filter(None, (present(*both) for both in _PAIRS[::-1])):
+            text, pair = found[:1], found[1]
         if pair is None and text and (seconds := present("pair") or present("text_pair")):
             pair = seconds[0]
 
-    keys = list(map(name_key, table.header))
-    useful = [i for i in sample if i != group and not _is_aside(keys[i], sample[i])]
     answers = _by_name(keys, free(), {"label", "labels"}) or _by_name(keys, free(), _TARGETS)
     if not text:
-        left = [i for i in free(useful) if i not in answers] or free(useful) or free()
+        left = [i for i in free(useful) if i not in answers] if len(keys) > 1 else free()
         prose = [i for i in left if _is_prose(sample[i])]
         if before.get("pair") and pair is None and len(prose) == 2:
             prose, pair = prose[:1], prose[1]

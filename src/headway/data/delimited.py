@@ -28,17 +28,28 @@ def read_delimited(
     finally:
         csv.field_size_limit(limit)
     separator = dialect["delimiter"]
-    if separator == "\t" and len({line.count("\t") for line in lines if line != "\n"}) == 1:
-        width = lines[0].count("\t") + 1
-        if strays or any(row and len(row) < width for row in rows):  # this file quotes nothing
-            rows, faults, strays = [_split(line, "\t") for line in lines], {}, []
+    if separator in ("\t", _NO_SEPARATOR) and _quotes_nothing(lines, rows, separator, strays):
+        rows, faults, strays = [_split(line, separator) for line in lines], {}, []
+    spanning = separator == _NO_SEPARATOR and len(rows) < len(lines)
     table = from_grid(name, rows, None if no_header else names, faults, separator)
     if strays := [place for place in strays if place not in faults]:
         table.notes.append(
             f"Rows whose stray quotes were read as text: {len(strays):,}, "
             f"such as row {strays[0] + 1}."
         )
+    if spanning:  # nothing tells such a text from several lines between two stray quotes
+        table.notes.append("Quoted texts span lines. For one text a line, pass --format text.")
     return table
+
+
+def _quotes_nothing(lines: list[str], rows: list[Any], separator: str, strays: list[int]) -> bool:
+    """Whether each line is a whole row, and some quote is plainly part of the text."""
+    widths = {line.count(separator) + 1 for line in lines if line != "\n"}
+    if len(widths) != 1:
+        return False
+    bare = {line.rstrip("\n") for line in lines if '"' in line}
+    width = widths.pop()
+    return bool(strays) or any(0 < len(row) < width or separator.join(row) in bare for row in rows)
 
 
 def _dialect(
@@ -47,17 +58,17 @@ def _dialect(
     import clevercsv
 
     head = list(islice((line for line in lines if line.strip()), 200))
-    sample = "".join(head)[:_SAMPLE]
+    sample = "".join(head)[:_SAMPLE].replace("\0", "")
     sample = sample[: sample.rfind("\n") + 1] or sample
     offered = [separator] if separator else _separators(head, tabs, names)
     found = clevercsv.Detector().detect(sample, delimiters=offered) if offered and head else None
     if len(offered) > 1:
         offered = [found.delimiter] if found and found.delimiter else offered
     usual: dict[str, Any] = {"delimiter": offered[0] if offered else _NO_SEPARATOR}
-    parted = [line for line in head if usual["delimiter"] in line]
-    spaced = (usual["delimiter"] + " " in line for line in parted)
-    if parted and all(spaced) and not re.search(re.escape(usual["delimiter"]) + r"\S", parted[0]):
-        usual["skipinitialspace"] = True
+    first = next((line for line in head if usual["delimiter"] in line), "")
+    usual["skipinitialspace"] = (
+        first.count(usual["delimiter"] + " ") == first.count(usual["delimiter"]) > 0
+    )
 
     def misfits(dialect: dict[str, Any]) -> int:
         rows, _, strays = _parse(name, head, dialect)
@@ -84,7 +95,7 @@ def _separators(head: list[str], tabs: bool, names: Collection[str]) -> list[str
         widths = Counter(map(len, csv.reader(head, delimiter=each)))
         width, count = max(widths.items(), key=lambda item: item[::-1], default=(1, 0))
         prose = each != "\t" and all(each + " " in line for line in head if each in line)
-        if width > 1 and count >= (0.9 if prose and each in head[0] else 0.6) * widths.total():
+        if width > 1 and count >= (0.9 if prose else 0.6) * widths.total():
             steady[each] = (not prose, count)
     if "\t" in steady and tabs:
         return ["\t"]

@@ -34,12 +34,13 @@ def parts_of(items: Any, like: dict[str, Any] | None) -> tuple[list[str], list[s
     """The texts and pairs of a Python call: strings, dicts or a frame."""
     if isinstance(items, str | bytes) or not isinstance(items, Iterable):
         raise DataError(f"Expected a list of texts or dicts, not {type(items).__name__}.")
-    if isinstance(items, Mapping) or not is_table(items, DataOptions()):
-        items = items if isinstance(items, Mapping) else list(items)
-    if isinstance(items, list):
+    if isinstance(items, list | tuple) or not is_table(items, DataOptions()):
+        items = [_as_record(number, item, like) for number, item in enumerate(items, 1)]
         if not items:
             return [], None
-        items = [_as_record(number, item, like) for number, item in enumerate(items, 1)]
+        if len(set(map(len, items))) > 1:
+            raise DataError("Some items have a `pair` and some have none. Pass them apart.")
+        like = None
     inputs = read_inputs(items, DataOptions(), like)
     for place, fault in inputs.faults.items():
         raise DataError(f"Item {place + 1} cannot be used: {fault}.")
@@ -55,7 +56,8 @@ def _as_record(number: int, item: Any, like: dict[str, Any] | None) -> dict[str,
     cells = {str(key).casefold(): value for key, value in item.items()}
     own = [name.casefold() for name in columns.get("text", [])]
     keys = own if own and set(own) <= cells.keys() else ["text"]
-    seconds = [key for key in (str(columns.get("pair")).casefold(), "pair") if key in cells]
+    seconds = [(columns.get("pair") or "pair").casefold(), "pair"]
+    seconds = [key for key in seconds if key in cells and key not in keys]
     if bool(seconds) != bool(columns.get("pair")) and columns:
         wanted = "a dict of `text` and `pair`" if columns.get("pair") else "one text, with no pair"
         raise DataError(f"Item {number} does not fit this model, which takes {wanted}.")

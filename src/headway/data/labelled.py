@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,15 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from headway.data.cells import Table, is_empty
+from headway.data.cells import Table, is_empty, shown
 from headway.data.columns import find_columns, locate, matches, remembered
+from headway.data.files import is_folder
 from headway.data.inputs import skipped_notes, skipped_rows
 from headway.data.labels import Kind, encode, label_key, read_answers
 from headway.data.table import is_table, read_table
 from headway.errors import DataError, OptionError
-from headway.options import Data, DataOptions, LabelOptions
+from headway.options import Data, DataOptions, LabelOptions, as_path
 
 __all__ = ["Labelled", "label_key", "read_labelled"]
+
+_TOTAL = re.compile(r"(grand )?(total|sum|average|mean):?\s*", re.IGNORECASE)
 
 
 @dataclass(eq=False)
@@ -135,6 +139,8 @@ def read_labelled(
     )
     faults = {i: answers.faults[c] for i, c in enumerate(cells) if c in answers.faults} | faults
     places = [place for place in range(len(cells)) if place not in faults]
+    if answers.kind == "number" and places and _TOTAL.fullmatch(texts[places[-1]]):
+        faults[places.pop()] = "it is a total"
     skipped = skipped_rows(table, faults)
     if not places:
         hint = "Check --text, --target and --kind."
@@ -160,6 +166,8 @@ def read_labelled(
         table=table,
         places=places,
     )
+    if lone := [label for label, count in found.summary["labels"].items() if count == 1]:
+        found.notes.append(f"Labels with one example: {len(lone):,}, such as {shown(lone[0])}.")
     if found.duplicates:
         found.notes.append(f"Rows that repeat an earlier text: {found.duplicates:,}.")
     for first in found.conflicts[:1]:
@@ -175,7 +183,7 @@ def _read_with_target(
 ) -> tuple[Table, int | None, bool]:
     """The table, the column that --target gives, and whether that came from a file of its own."""
     target = None if options.target is None else str(options.target)
-    is_file = target is not None and os.path.exists(os.path.expanduser(target))  # noqa: PTH110, PTH111
+    is_file = target is not None and os.access(as_path(target), os.F_OK) and not is_folder(target)
     names = [*remembered(like), str(group or ""), "" if is_file else target or ""]
     table = read_table(data, options, names, columns_needed=not is_file)
     if target is None:

@@ -26,7 +26,7 @@ class Answers(NamedTuple):
 
 def label_key(name: str) -> str:
     """Equal for the spellings of one label. Tools that pass 1 through a float write 1.0."""
-    key = unicodedata.normalize("NFC", name.strip().casefold())
+    key = unicodedata.normalize("NFKC", name).strip().casefold()
     return re.sub(r"^(-?\d+)\.0+$", r"\1", key)
 
 

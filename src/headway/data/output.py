@@ -4,6 +4,7 @@ import csv
 import datetime
 import gzip
 import json
+import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -155,11 +156,18 @@ def _write_workbook(path: Path, header: list[str], rows: Rows, count: int) -> No
                     kind = next((kind for kind in dates if isinstance(cell, kind)), None)
                     if kind:
                         sheet.write_datetime(y, x, cell, dates[kind])
-                    elif isinstance(cell, int | float | Decimal) and abs(cell) < 1e15:
+                    elif (
+                        isinstance(cell, int | float | Decimal)
+                        and len(f"{cell}".split(".")[0]) < 16
+                        and math.isfinite(cell)
+                    ):
                         sheet.write(y, x, cell)  # a sheet would round longer numbers
                     elif text := _storable(cell):
                         limit = f"{_SHEET_CELL:,} characters in a cell, and row {y + 1} has more"
                         require(len(text) <= _SHEET_CELL, limit)
-                        sheet.write_string(y, x, text)
+                        if text.startswith("<r>"):  # write_string would take it for markup
+                            sheet.write_rich_string(y, x, text[0], text[1], text[2:])
+                        else:
+                            sheet.write_string(y, x, text)
     except xlsxwriter.exceptions.FileCreateError as error:
         raise error.args[0] from None

@@ -4,6 +4,7 @@ import io
 import json
 import zipfile
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -109,7 +110,7 @@ def _from_mapping(name: str, data: Mapping[Any, Any], names: Names) -> Table:
 
 
 def _from_items(name: str, items: Sequence[Any], names: Names) -> Table:
-    records = [item for item in items if isinstance(item, dict | Mapping)]
+    records = [item for item in items if isinstance(item, Mapping)]
     if not records and any(isinstance(item, list | tuple) for item in items):
         rows = [item if isinstance(item, list | tuple) else [item] for item in items]
         return from_grid(name, rows, names)
@@ -117,7 +118,7 @@ def _from_items(name: str, items: Sequence[Any], names: Names) -> Table:
     check_size(name, len(items), len(keys))
     table = _table(name, keys, list(items))
     for place, item in enumerate(items):
-        if isinstance(item, dict | Mapping):
+        if isinstance(item, Mapping):
             table.rows[place] = tuple(map(item.get, keys))
             continue
         table.rows[place] = (item, *[None] * (len(keys) - 1))
@@ -167,15 +168,15 @@ def read_workbook(name: str, content: bytes, sheet: str | None, names: Names) ->
             members = zipfile.ZipFile(io.BytesIO(content)).infolist()
             check_expansion(name, len(content), sum(each.file_size for each in members))
         book = CalamineWorkbook.from_filelike(io.BytesIO(content))
-        titles = book.sheet_names
+        titles, load = book.sheet_names, partial(book.get_sheet_by_name, load_merged_cells=False)
         if sheet is None:
             seen = (s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible)
-            sheets = [each for each in map(book.get_sheet_by_name, seen) if each.height]
+            sheets = [each for each in map(load, seen) if each.height]
             titles = [each.name for each in sheets]
         else:
             known = {str(n): title for n, title in enumerate(titles, 1)}
             title = (known | {each.casefold(): each for each in titles}).get(sheet.casefold())
-            sheets = [book.get_sheet_by_name(title)] if title else []
+            sheets = [load(title)] if title else []
         if len(sheets) > 1 or (sheet and not sheets):
             cause = f"no sheet {sheet!r}" if sheet else "several filled sheets"
             raise DataError(f"{name} has {cause}. Pass --sheet with one of: {', '.join(titles)}.")

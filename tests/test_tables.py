@@ -1,0 +1,323 @@
+import csv
+import gzip
+import io
+import json
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+import xlsxwriter
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from headway import DataError, HeadwayError
+from headway.data import cells, files
+from headway.data.inputs import parts_of, read_inputs
+from headway.data.labelled import read_labelled
+from headway.data.table import read_table
+from headway.data.text import Text
+from headway.options import DataOptions, LabelOptions
+
+ROWS = [
+    ("Great café, would return", "good"),
+    ('He said "no" to me', "bad"),
+    ("It's fine; nothing more", "good"),
+    ("Two lines\nof text here", "bad"),
+    ("Schön war es leider nicht", "bad"),
+    ("Loved every minute of it", "good"),
+]
+RECORDS = [{"text": text, "label": label} for text, label in ROWS]
+COLUMNS = {key: [record[key] for record in RECORDS] for key in ("text", "label")}
+
+
+def saved(name, content):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return name
+
+
+def as_csv(rows, **dialect):
+    csv.writer(text := io.StringIO(), **dialect).writerows(rows)
+    return text.getvalue()
+
+
+def workbook(**sheets):
+    with xlsxwriter.Workbook("book.xlsx", {"strings_to_formulas": False}) as book:
+        for name, rows in sheets.items():
+            sheet = book.add_worksheet(name)
+            for number, row in enumerate(rows):
+                sheet.write_row(number, 0, row)
+    return "book.xlsx"
+
+
+def examples(data, **options):
+    found = read_labelled(data, LabelOptions(**options))
+    return [(text, found.answer(index)) for index, text in enumerate(found.texts)]
+
+
+def skipped(data):
+    return {each["row"]: each["reason"] for each in read_labelled(data, LabelOptions()).skipped}
+
+
+words = st.sampled_from(["so", "a,", "b;", "c|d", '"', '"so"', "it's", "'", "\\", "é", "\n", "\t"])
+texts = st.lists(words, min_size=3, max_size=7).map(lambda each: " ".join([*each, "end"]))
+labels = st.sampled_from(["01", "NA", "None", "True", "question", "very bad"])
+
+
+@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    st.lists(st.tuples(texts, labels), min_size=2, max_size=9),
+    st.sampled_from(",;\t|"),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    st.sampled_from(["\n", "\r\n"]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    st.sets(st.sampled_from(["title", "index", "gaps", "swapped", "upper"])),
+)
+def test_the_same_rows_saved_in_many_ways_read_alike(rows, separator, quoting, end, code, changes):
+    grid = [["TEXT", "Label"] if "upper" in changes else ["text", "label"], *map(list, rows)]
+    if "swapped" in changes:
+        grid = [row[::-1] for row in grid]
+    if "index" in changes:
+        grid = [[str(number or ""), *row] for number, row in enumerate(grid)]
+    if "gaps" in changes:
+        grid = [each for row in grid for each in (["", *row, ""], [])]
+    if "title" in changes:
+        grid = [["Answers of March"], [], *grid]
+    text = as_csv(grid, delimiter=separator, quoting=quoting, lineterminator=end)
+    records = [{"text": text, "label": label} for text, label in rows]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), "a.parquet")
+    assert examples(records) == rows
+    forms = [
+        records,
+        saved("a.csv", text.encode(code)),
+        saved("a.csv.gz", gzip.compress(text.encode(code))),
+        saved("a.json", json.dumps(records, indent=1)),
+        saved("a.jsonl", end.join(map(json.dumps, records))),
+        workbook(only=grid),
+        "a.parquet",
+    ]
+    assert len({read_labelled(form, LabelOptions()).digest for form in forms}) == 1
+
+
+HEADED = [("text", "label"), *ROWS]
+FORMS = {
+    "cp1252.csv": as_csv(HEADED, delimiter=";").encode("cp1252"),
+    "declared.csv": "sep=;\n" + as_csv(HEADED, delimiter=";"),
+    "headerless.csv": as_csv(ROWS),
+    "headerless.tsv": as_csv([(n, *row[::-1]) for n, row in enumerate(ROWS)], delimiter="\t"),
+    "german.csv": "Umfrage\n\n" + as_csv([("Meinung", "Urteil"), *ROWS], delimiter=";"),
+    "survey.csv": as_csv([("What did you think of us?", "How would you rate it?"), *ROWS]),
+    "preamble.csv": "Exported,2024-03-01\nBy,Ann\n" + as_csv(HEADED),
+    "numbered.csv": as_csv([("", 0, 1), *((n, *row) for n, row in enumerate(ROWS))]),
+    "r.csv": as_csv([HEADED[0], *((n, *row) for n, row in enumerate(ROWS, 1))]),
+    "escaped.csv": as_csv(HEADED, doublequote=False, escapechar="\\", quoting=csv.QUOTE_ALL),
+    "apostrophes.csv": as_csv(HEADED, quotechar="'", quoting=csv.QUOTE_ALL),
+    "commas.tsv": as_csv(HEADED),
+    "unicode.txt": as_csv(HEADED, delimiter="\t").encode("utf-16"),
+    "columns.json": json.dumps(COLUMNS),
+    "wrapped.json": json.dumps({"version": 1, "rows": RECORDS}),
+    "split.json": json.dumps({"columns": HEADED[0], "index": [*range(6)], "data": ROWS}),
+    "by-column.json": json.dumps({key: dict(enumerate(each)) for key, each in COLUMNS.items()}),
+    "by-row.json": json.dumps(dict(enumerate(RECORDS))),
+    "values.json": json.dumps(ROWS),
+    "lines.json": "\n".join(map(json.dumps, RECORDS)),
+    "array.jsonl": json.dumps(RECORDS, indent=1),
+    "no-extension": json.dumps(RECORDS),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_files_as_people_save_them(name):
+    assert examples(saved(name, FORMS[name])) == ROWS
+
+
+def test_tables_in_memory():
+    import datasets
+    import pandas
+    import polars
+
+    dataset = datasets.Dataset.from_dict(COLUMNS).class_encode_column("label")
+    dataset.to_parquet("hub.parquet")
+    frame = pandas.DataFrame(RECORDS)
+    forms = [
+        COLUMNS,
+        iter(RECORDS),
+        ROWS,
+        frame,
+        frame.set_index("text"),
+        polars.DataFrame(COLUMNS),
+    ]
+    for form in [*forms, dataset, "hub.parquet"]:
+        assert examples(form) == ROWS
+    assert examples(dataset.select([1, 0])) == ROWS[1::-1]
+    gappy = pandas.DataFrame({"text": ["a", "b", None], "label": [1, None, 2]})
+    assert examples(gappy) == [("a", "1")] and list(skipped(gappy)) == [2, 3]
+    with pytest.raises(DataError, match="several tables: train"):
+        examples(datasets.DatasetDict(train=dataset))
+
+
+def test_standard_input_and_pipes(monkeypatch):
+    content = as_csv(HEADED).encode()
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(gzip.compress(content))))
+    assert examples("-") == ROWS
+    if hasattr(os, "mkfifo"):
+        os.mkfifo("pipe")
+        threading.Thread(target=Path("pipe").write_bytes, args=[content], daemon=True).start()
+        assert examples("pipe") == ROWS
+
+
+def test_line_aligned_files():
+    saved("texts.txt", "one, two\n\nthree\n\n")
+    assert examples("texts.txt", target=saved("y", "a\n\nb")) == [("one, two", "a"), ("three", "b")]
+    with pytest.raises(DataError, match=r"3 rows and y has 2 lines"):
+        examples("texts.txt", target=saved("y", "a\nb\n"))
+    with pytest.raises(DataError, match="--target"):
+        examples("texts.txt")
+
+
+def test_a_folder_for_each_class():
+    for number, (text, label) in enumerate(ROWS):
+        saved(f"all/train/{label}/{number}.txt", text)
+    saved("all/train/README", "About.")
+    saved("all/train/bad/logo.png", b"\x89PNG\r\n\x1a\n" + bytes(50))
+    assert sorted(examples("all/train")) == sorted(ROWS) and len(skipped("all/train")) == 2
+    with pytest.raises(DataError, match="splits, not classes"):
+        examples("all")
+
+
+def test_sheets():
+    book = workbook(Notes=[["Read me"]], Empty=[], Data=[[], ["text", "label"], ["a", 1.0], ["b"]])
+    with pytest.raises(DataError, match="--sheet with one of: Notes, Data"):
+        examples(book)
+    assert examples(book, sheet="data") == examples(book, sheet=3) == [("a", "1")]
+    assert read_labelled(book, LabelOptions(sheet=3)).skipped[0]["row"] == 4
+
+
+@pytest.mark.parametrize("second", ["plain", 'six feet 2"', '"Quoted" words', '"opens again'])
+def test_tsv_without_quoting_keeps_every_row(second):
+    rows = [("first", "0"), ('"It begins', "1"), ("between", "0"), (second, "1"), ("last", "1")]
+    text = "".join(f"{text}\t{label}\n" for text, label in [("sentence", "label"), *rows])
+    assert examples(saved("a.tsv", text)) == rows
+
+
+@pytest.mark.parametrize("later", ["plain", '"quoted, well"', 'six feet 2"'])
+def test_an_unclosed_quote_loses_no_row(later):
+    name = saved("a.csv", f'text,label\nfirst,a\n"opened,b\nsecond,b\n{later},a\nlast,b\n')
+    found = read_labelled(name, LabelOptions())
+    assert len(found.texts) + len(found.skipped) == 5 and "second" in found.texts
+    assert any("row 3" in note for note in found.notes)
+
+
+def test_malformed_rows_are_numbered_as_the_user_sees_them():
+    text = 'Title\ntext,label\n"a\nb",x\n\nc, d,x\ne\n,x\ntext,label\nf\0,y\n'
+    faults = skipped(saved("a.csv", text))
+    assert list(faults) == [5, 6, 7, 8] and "3 fields, not 2" in faults[5]
+    text = '{"text": "a", "label": 1}\n\n{"text": "b\n7\n{"text": "\\ud83d", "label": 1}\n'
+    faults = skipped(saved("a.jsonl", text))
+    assert list(faults) == [3, 4, 5] and "not valid JSON" in faults[3] and "Unicode" in faults[5]
+
+
+@pytest.mark.parametrize("header", ["text\n", "Reviews\n", ""])
+def test_one_column_keeps_its_commas(header):
+    lines = ["Well, it was fine", "No commas in this one", "Red, green, blue", "Yes, I like it"]
+    name = saved("a.csv", header + "\n".join(lines))
+    assert read_inputs(name, DataOptions()).texts == lines
+
+
+def test_one_column_with_stray_quotes_keeps_its_lines():
+    lines = ['"It begins', 'and ends"', 'He said "no"']
+    assert read_inputs(saved("a.csv", "\n".join(["text", *lines])), DataOptions()).texts == lines
+    inputs = read_inputs(saved("a.csv", "\n".join(["text", *lines[:2]])), DataOptions())
+    assert inputs.texts == ["It begins\nand ends"] and "--format text" in inputs.notes[0]
+
+
+def test_the_header_can_be_overruled():
+    name = saved("a.csv", "text,label\nword,noun\n")
+    assert len(examples(name, no_header=True, text=1, target=2)) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.csv", "", "empty"),
+        ("a.csv", "text,label\n", "empty"),
+        ("a.csv", "," * 20_000 + "a\n", "16,384 columns"),
+        ("a.csv", "text,label\n" + 'a","b\n' * 5000, "unclosed quotes"),
+        ("a.json", "[" * 100_000, "nested over 100"),
+        ("a.json", "[" * 200 + "]" * 200, "nested over 100"),
+        ("a.json", '[{"text": "a"},\n]', "line 2"),
+        ("a.json", '{"text": ["a"], "label": []}', "do not make one table"),
+        ("a.json", "3", "not a table"),
+        ("a.jsonl", "nonsense\nmore", "No line"),
+        ("a.parquet", "PAR1 cut", "as Parquet"),
+        ("a.xlsx", "text,label", "as a workbook"),
+        ("a.csv.gz", gzip.compress(b"text\n" * 99)[:-9], "Cannot read"),
+    ],
+    ids=lambda value: str(value)[:12],
+)
+def test_refusals_name_their_cause(name, content, cause):
+    with pytest.raises(DataError, match=cause):
+        read_table(saved(name, content), DataOptions())
+
+
+def test_limits(monkeypatch):
+    limit = csv.field_size_limit()
+    assert len(examples(saved("a.csv", f"text,label\n{'a ' * limit},x\n"))[0][0]) == 2 * limit
+    with pytest.raises(DataError, match="a cell of over"):
+        examples(saved("a.csv", f"text,label\n{'a' * (cells.MAX_CELL + 1)},x\n"), encoding="utf-8")
+    assert csv.field_size_limit() == limit
+    monkeypatch.setattr(files, "_SMALL", 1000)
+    with pytest.raises(DataError, match="unpacks to over"):
+        examples(saved("a.csv.gz", gzip.compress(b"a,b\n" * 100_000)))
+
+
+@settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    st.lists(st.sampled_from([*"\",;\t\n\n\n\\'[]{}:|\0 1", "text", "label", '"a"', "1,5"])),
+    st.sampled_from(["a.csv", "a.tsv", "a.json", "a.jsonl"]),
+)
+def test_any_text_is_read_or_refused(pieces, name):
+    try:
+        read_labelled(saved(name, "".join(pieces)), LabelOptions(encoding="utf-8")).report()
+    except HeadwayError as error:
+        assert str(error)
+
+
+def test_inputs_have_a_text_for_every_row():
+    assert read_inputs(saved("a.txt", "a, b\n\nc\n"), DataOptions()).texts == ["a, b", "", "c"]
+    assert read_inputs("a.txt", DataOptions(unit="file")).texts == ["a, b\n\nc\n"]
+    name = saved("a.csv", "TITLE,body,label\na,b,x\n\nc,d,e,y\n")
+    inputs = read_inputs(name, DataOptions(), {"columns": {"text": ["title", "body"]}})
+    assert inputs.texts == ["a\nb", "", "c\nd"] and list(inputs.faults) == [2]
+    with pytest.raises(DataError, match="--text"):
+        read_inputs(saved("a.csv", "id,label\n1,x\n"), DataOptions())
+
+
+def test_parts_of_a_python_call():
+    one = {"columns": {"text": ["title", "body"], "pair": None}}
+    items = ["a", {"text": ""}, {"Body": "c", "title": "b"}]
+    assert parts_of(items, one) == (["a", "", "b\nc"], None) and parts_of([], one) == ([], None)
+    two = {"columns": {"text": ["query"], "pair": "text"}}
+    items = [{"query": "a", "text": "b"}, {"text": "c", "pair": "d"}]
+    assert parts_of(items, two) == (["a", "c"], ["b", "d"])
+    for wrong, like in [(["a"], two), (items[1:], one), ([3], one), ([{"other": "a"}], one)]:
+        with pytest.raises(DataError, match="Item 1"):
+            parts_of(wrong, like)
+
+
+def test_text_takes_a_column_of_a_table():
+    name = saved("a.csv", as_csv([*HEADED, ("", "bad")]))
+    source = Text(name, DataOptions())
+    assert source.digest == Text(COLUMNS["text"], DataOptions()).digest and source.unit == "line"
+    assert "row 8" in source.notes[0]
+    assert next(Text(name, DataOptions(format="text")).pieces()).text.startswith("text,label")
+
+
+def test_reading_and_writing_need_no_torch():
+    code = "import sys, headway.data.split, headway.data.output; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
