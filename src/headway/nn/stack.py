@@ -56,6 +56,7 @@ class Stack(nn.Module):
             x = x * math.sqrt(self.config.d_model)
         if self.config.segments:
             segments = mask.segments if isinstance(mask, Packed) else None
+            segments = segments if self.config.segments > 1 else None  # one serves both texts
             x = x + self.segment_embedding(token_ids.new_zeros(1) if segments is None else segments)
         positions, rotations = positions_of(x, mask), {}
         if self.config.positions == "rotary":
