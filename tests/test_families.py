@@ -27,6 +27,7 @@ from checkpoints import (
 )
 from conftest import SENTENCES
 from safetensors.torch import load_file, save_file
+from tokenizers.processors import TemplateProcessing
 
 from headway import ModelError, kernels
 from headway.checkpoint.folder import Bundle, load_folder, save_folder
@@ -47,6 +48,15 @@ LLAMA_3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """At these sizes, more threads only wait for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="module")
@@ -96,6 +106,7 @@ def test_logits_and_gradients_agree_before_and_after_saving(written, family, hea
             "classify",
             {"hidden_act": "gelu_new", "problem_type": "regression", "labels": "y"},
         ),
+        ("bert", "classify", {"type_vocab_size": 1}),
         ("distilbert", "classify", {"sinusoidal_pos_embds": True, "activation": "relu"}),
         ("modernbert", "classify", {"classifier_pooling": "cls", "global_attn_every_n_layers": 3}),
         ("modernbert", "classify", {"classifier_pooling": "cls", "local_rope_theta": 50.0}),
@@ -144,6 +155,15 @@ def test_a_new_classifier_gives_the_same_scores_in_a_batched_pipeline(written, f
     )
     good = [each["score"] for result in results for each in result if each["label"] == "good"]
     assert bundle.network(tokens).logits.softmax(-1)[:, 1].tolist() == pytest.approx(good, abs=1e-5)
+
+
+def test_a_decoder_whose_inputs_end_in_its_padding_token_is_saved_with_another(written):
+    stored = Stored(written("qwen3", "classify"))
+    stored.tokenizer.core.post_processor = TemplateProcessing(
+        "$A <|endoftext|>", "$A $B <|endoftext|>", [("<|endoftext|>", stored.tokenizer.pad_id)]
+    )
+    save_folder(stored.bundle(), Path("m"))
+    assert check("m", "classify").tokenizer.pad_id == Stored("m").settings["pad_token_id"]
 
 
 @pytest.mark.parametrize("family", DECODERS)

@@ -1,5 +1,6 @@
 """Model folders, with `transformers` as the oracle."""
 
+import contextlib
 import json
 import math
 import shutil
@@ -8,11 +9,13 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from checkpoints import write_checkpoint
 from conftest import SENTENCES, SMALL, same_weights
 from torch.testing import assert_close
 
 import headway
 from headway.checkpoint import files
+from headway.checkpoint.folder import check_destination, load_folder, save_folder
 
 
 @pytest.fixture(scope="module")
@@ -128,6 +131,44 @@ def test_a_crash_while_saving_leaves_the_old_model_or_the_new(model, monkeypatch
     assert same_weights(headway.load("m"), model if moves else old)
 
 
+@pytest.mark.parametrize("moves", [0, 1, 4, None])
+def test_no_part_of_an_earlier_model_outlives_it_even_in_a_crash(monkeypatch, moves):
+    old, new = write_checkpoint("m", "qwen2"), load_folder(write_checkpoint("new", "bert"))
+    for name in "merges.txt", "notes.txt":
+        (old / name).write_text("kept?")
+    check_destination(old, overwrite=True)
+    allowed = iter(range(99 if moves is None else moves))
+    for name in "rename", "replace":
+        move = getattr(Path, name)
+        monkeypatch.setattr(Path, name, lambda *paths, move=move: (next(allowed), move(*paths)))
+    with contextlib.suppress(StopIteration, RuntimeError):
+        save_folder(new, old)
+    assert (load_folder(old).tokenizer.chat_template is None) == (moves != 0)
+    stale = {"merges.txt", "chat_template.jinja", "generation_config.json"}
+    assert stale & set(files.visible_files(old)) == (stale if moves == 0 else set())
+    assert (old / "notes.txt").exists()
+
+
+def test_the_card_names_the_base_the_labels_and_the_plain_scores():
+    bundle = load_folder(write_checkpoint("base", "distilbert", "classify"))
+    scores = {"accuracy": 91.25, "by_label": {"yes": {"f1": 3.0}}}
+    bundle.info |= {"base": "someone/bert@v2", "metrics": {"validation": scores}}
+    save_folder(bundle, Path("m"))
+    card = Path("m/README.md").read_text()
+    assert "base_model: someone/bert\n" in card and "`no`, `maybe`, `yes`" in card
+    assert "| validation | accuracy | 91.25 |" in card and "by_label" not in card
+    assert len({path.stat().st_mode for path in Path("m").iterdir()}) == 1
+
+
+def test_a_design_written_with_fewer_settings_still_opens():
+    options = {"style": "classic", "steps": 1, "quiet": True, **SMALL}
+    trained = headway.train("generate", SENTENCES, out="m", **options)
+    design = files.read_json(Path("m/config.json"))["design"]
+    later = {"head", "kv_heads", "d_head", "gated", "segments", "pooling", "local_layers"}
+    edit("m/config.json", design={k: v for k, v in design.items() if k not in later})()
+    assert same_weights(headway.load("m"), trained)
+
+
 def edit(name, **changes):
     return lambda: files.write_json(Path(name), json.loads(Path(name).read_text()) | changes)
 
@@ -151,4 +192,4 @@ def test_a_damaged_folder_is_refused_by_name(model, damage, message):
     model.save("m")
     damage()
     with pytest.raises(headway.ModelError, match=message):
-        headway.load("m")
+        headway.load("./m")

@@ -113,9 +113,20 @@ def _save_weights(network: Transformer, family: Family, path: Path) -> None:
     save_file(tensors, path, metadata={"format": "pt"})
 
 
+def _pad_id(bundle: Bundle) -> int:
+    """Their decoders classify by the last token that is not padding, so none may end an input."""
+    tokenizer, config = bundle.tokenizer, bundle.network.config
+    if config.head != "labels" or config.pooling != "last":
+        return tokenizer.pad_id
+    (frame,) = tokenizer.encode([""], frame=True)
+    added = tokenizer.core.get_added_tokens_decoder()
+    choices = [tokenizer.pad_id, *sorted(number for number in added if added[number].special)]
+    return next((number for number in choices if number not in frame[-1:]), tokenizer.pad_id)
+
+
 def _token_ids(bundle: Bundle) -> dict[str, Any]:
     return {
-        "pad_token_id": bundle.tokenizer.pad_id,
+        "pad_token_id": _pad_id(bundle),
         "bos_token_id": bundle.tokenizer.start_id,
         "eos_token_id": bundle.tokenizer.end_id,
     }
@@ -143,6 +154,7 @@ def _tokenizer_settings(bundle: Bundle) -> dict[str, Any]:
     return bundle.tokenizer.settings() | {
         "model_input_names": ["input_ids", *segments, "attention_mask"],
         "model_max_length": bundle.info.get("window", config.max_len),
+        "pad_token": bundle.tokenizer.core.id_to_token(_pad_id(bundle)),
         "padding_side": "left" if config.head == "vocabulary" else "right",
     }
 

@@ -24,7 +24,7 @@ class Hub(Source):
         self._failure: Exception | None = None
         self._sizes: dict[str, int | None] = {}
         try:
-            listing = hub.model_info(
+            listing = hub.HfApi().model_info(
                 self.repository,
                 revision=self.revision,
                 files_metadata=True,

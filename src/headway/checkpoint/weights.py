@@ -104,8 +104,8 @@ def fill(
     if len(unused) < len(readers):
         raise ModelError("its weights hold the same tensor under two names")
     aliases: dict[Tensor, list[str]] = defaultdict(list)  # a tied weight has several
-    for name, weight in network.named_parameters(remove_duplicate=False):
-        aliases[weight].append(name)
+    for name, parameter in network.named_parameters(remove_duplicate=False):
+        aliases[parameter].append(name)
     if network.config.tie_embeddings and network.config.head != "vocabulary":
         aliases[network.stacks[0].embedding.weight].append("head.weight")  # it may be stored so
 

@@ -36,7 +36,7 @@ def _steps(step: Any) -> list[Options]:
     return state.get("normalizers", state.get("pretokenizers", [state]))
 
 
-def _ids(core: Core, special: Special, *roles: str) -> list[tuple[str, int]]:
+def _ids(core: Core, special: Special, *roles: str) -> list[tuple[str, Any]]:
     return [(special[role], core.token_to_id(special[role])) for role in roles]
 
 

@@ -55,10 +55,8 @@ def read_tokenizer(
     if pipeline and not pipeline.defers(core):
         pipeline.build(core, options, special)
     _add_tokens(core, options, special)
-    for role in "pad", "bos", "eos":  # a tokenizer may leave it to config.json to name them
-        number = config.get(f"{role}_token_id")
-        if role not in special and isinstance(number, int) and 0 <= number < core.get_vocab_size():
-            special[role] = core.id_to_token(number)
+    if not special.keys() & {"eos", "sep"}:  # it leaves them to config.json
+        special = _numbered_in(config, core) | special
     special = {role: t for role, t in special.items() if core.token_to_id(t) is not None}
     if pipeline and pipeline.frame:
         core.post_processor = pipeline.frame(core, options, special)
@@ -81,12 +79,22 @@ def _read_options(names: Collection[str], read: Callable[[str], str]) -> Options
     return options
 
 
+def _numbered_in(config: Options, core: tokenizers.Tokenizer) -> dict[str, str]:
+    numbers = {role: config.get(f"{role}_token_id") for role in ("pad", "bos", "eos")}
+    return {
+        role: token
+        for role, number in numbers.items()
+        if isinstance(number, int) and number >= 0 and (token := core.id_to_token(number))
+    }
+
+
 def _model(vocabulary: str, merges: str | None = None) -> Any:
     if merges is None:
         tokens = vocabulary.removesuffix("\n").split("\n")  # tokens may hold other line breaks
         return models.WordPiece({token: number for number, token in enumerate(tokens)})
     lines = [line for line in merges.split("\n") if line and not line.startswith("#version")]
-    return models.BPE(json.loads(vocabulary), [tuple(line.split(" ")) for line in lines])
+    pairs = [(left, right) for left, right in (line.split(" ") for line in lines)]
+    return models.BPE(json.loads(vocabulary), pairs)
 
 
 def _add_tokens(core: tokenizers.Tokenizer, options: Options, special: dict[str, str]) -> None:

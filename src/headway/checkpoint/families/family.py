@@ -25,7 +25,7 @@ _PROBLEMS = {
     "number": "regression",
 }
 STRETCH_KEYS = "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"
-_NEVER = {"quantization_config": None, "add_cross_attention": False, "pruned_heads": {}}
+_NEVER: Settings = {"quantization_config": None, "add_cross_attention": False, "pruned_heads": {}}
 _LIMITS = {"layers": 1 << 10, "num_labels": 1 << 22, "max_len": 1 << 24}
 
 
