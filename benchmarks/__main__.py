@@ -6,18 +6,22 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import decoding, memory, pretraining
+from benchmarks import decoding, finetuning, memory, pretraining
 
 SUITES = {
     "speed": {
         "shakespeare": pretraining.shakespeare,
         "other-text": pretraining.other_text,
+        "fine-tuning": finetuning.training_speed,
         "decoding": decoding.generate_and_score,
         "memory": memory.within_a_budget,
     },
     "quality": {
         "shakespeare": pretraining.twenty_minutes,
         "memory": memory.whole_corpus,
+        "banking77": finetuning.banking,
+        "sst2": finetuning.published_sst2,
+        **finetuning.DEFAULT_ROWS,
     },
 }
 

@@ -4,12 +4,12 @@ import json
 from pathlib import Path
 
 from benchmarks import texts
-from benchmarks.process import report, run, train
+from benchmarks.process import compile_kernels, report, run, train
 
 
 def shakespeare(data: Path, folder: Path) -> None:
     files = texts.write(texts.shakespeare(data), folder)
-    _compile_kernels(files[0])
+    compile_kernels()
     seconds, _ = _baseline("nanoGPT's recipe", files)
     _baseline("  with bf16 and fused AdamW", files, "--tuned")
     _headway("Headway, 1/16 of the time", files, seconds / 16, seconds)
@@ -20,21 +20,13 @@ def shakespeare(data: Path, folder: Path) -> None:
 def other_text(data: Path, folder: Path) -> None:
     for source in texts.news, texts.german, texts.code:
         files = texts.write(source(data), folder)
-        _compile_kernels(files[0])
+        compile_kernels()
         seconds, bits = _baseline(f"{source.__name__}: nanoGPT's recipe", files)
         _headway(f"{source.__name__}: Headway, 1/8 of the time", files, seconds / 8, seconds, bits)
 
 
 def twenty_minutes(data: Path, folder: Path) -> None:
     _headway("Headway, 20 minutes", texts.write(texts.shakespeare(data), folder), 1200, target=2.12)
-
-
-def _compile_kernels(text: Path) -> None:
-    """They compile once on a machine, which is no part of any one run."""
-    from headway import kernels
-
-    if not kernels.compiled():
-        train(text, text.with_name("model"), "--steps", 300)
 
 
 def _baseline(name: str, files: tuple[Path, Path], *options: str) -> tuple[float, float]:

@@ -47,6 +47,14 @@ def train(data: Path, out: Path, *options: object) -> Finished:
     )
 
 
+def compile_kernels() -> None:
+    """They compile once on a machine, which is no part of any one run."""
+    from headway import kernels
+
+    with kernels.tuned():
+        pass
+
+
 def report(name: str, figures: str, target: str = "", met: bool = True) -> None:
     verdict = f"  [{target}: {'met' if met else 'MISSED'}]" if target else ""
     print(f"{name:44} {figures}{verdict}", flush=True)

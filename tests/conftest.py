@@ -35,6 +35,31 @@ def model(prose, tmp_path_factory):
     return headway.train("generate", prose, out=out, steps=150, quiet=True, **SMALL)
 
 
+def reviews(count, seed=0):
+    """Rows whose label follows from one word."""
+    draw, rows = random.Random(seed), []
+    for _ in range(count):
+        label = draw.choice(["Positive", "Negative"])
+        words = draw.choices(["the", "name", "of", "class", "method", "is", "an", "to"], k=5)
+        words.insert(draw.randint(0, 5), "great" if label == "Positive" else "awful")
+        rows.append({"text": " ".join(words), "label": label})
+    return rows
+
+
+@pytest.fixture(scope="session")
+def bert(tmp_path_factory):
+    from checkpoints import write_checkpoint
+
+    return write_checkpoint(tmp_path_factory.mktemp("bases") / "bert", "bert")
+
+
+@pytest.fixture(scope="session")
+def classifier(bert, tmp_path_factory):
+    options = {"base": bert, "freeze": 0, "steps": 150, "precision": "fp32", "quiet": True}
+    out = tmp_path_factory.mktemp("models") / "reviews"
+    return headway.train("classify", reviews(300), out=out, **options)
+
+
 def same_weights(first, second):
     pairs = zip(first.network.parameters(), second.network.parameters(), strict=True)
     return all(torch.equal(a, b) for a, b in pairs)

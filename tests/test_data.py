@@ -90,7 +90,7 @@ def test_a_folder_gives_its_text_files_and_counts_the_others():
         Path("in", name).write_bytes(content)
     source = read("in")
     assert texts(source) == ["one", "three", "two"]
-    assert source.skipped == [str(Path("in/logo.png"))]
+    assert [each["row"] for each in source.skipped] == [str(Path("in/logo.png"))]
 
 
 def test_compiled_files_beside_source_are_skipped():

@@ -2,6 +2,7 @@ import random
 
 import pytest
 import torch
+from checkpoints import edit_json, write_checkpoint
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
@@ -123,3 +124,12 @@ def test_next_tokens_are_the_networks_odds(model):
 def test_mistakes_raise_headway_errors(model, text, options, message):
     with pytest.raises(headway.HeadwayError, match=message):
         model.generate(text, **options)
+
+
+def test_any_of_a_checkpoints_end_tokens_stops_it():
+    folder = write_checkpoint("base", "llama")
+    model = headway.load(folder)
+    first = model.network(model.tokenize("the name")).logits[-1].argmax().item()
+    assert model.generate("the name", max_new_tokens=1).finish_reason == "length"
+    edit_json(folder / "generation_config.json", eos_token_id=[2, first])
+    assert headway.load(folder).generate("the name").tokens == 0

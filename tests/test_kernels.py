@@ -65,6 +65,30 @@ def test_packed_attention(dtype, query_lengths, d_k, kind):
     )
 
 
+@given(dtypes, lengths, st.booleans(), st.sampled_from([0, 3, 40]))
+def test_local_attention(dtype, counts, causal, reach):
+    layout = Layout(counts)
+    q, k, v = (strided(layout.offsets[-1], 2, 32, dtype=dtype) for _ in range(3))
+    assert_forms_agree(
+        lambda forms, *qkv: forms.packed_attention(*qkv, layout, layout, causal, reach), q, k, v
+    )
+
+
+@given(dtypes, rows, widths, st.booleans())
+def test_adam_and_the_gradient_norm(dtype, count, width, decoupled):
+    start, *grads = torch.randn(4, count, width)
+    grads, found = [grad.to(dtype) for grad in grads], []
+    for forms in plain, cpu:
+        weight, copy, taken = start.clone(), start.bfloat16(), torch.zeros(())
+        mean, variance = torch.zeros(2, count, width)
+        for grad in grads:
+            slot = plain.AdamSlot(weight, grad.clone(), mean, variance, taken, copy)
+            forms.adam([slot], plain.AdamStep(0.1, 0.9, 0.95, 1e-3, 0.2, decoupled, 0.5))
+        assert torch.equal(copy, weight.bfloat16())
+        found.append([weight, mean, variance, forms.total_norm([*grads, start[0]])])
+    assert_close(*found, rtol=1e-4, atol=1e-5)
+
+
 def test_attention_with_huge_scores_and_a_broadcast_gradient():
     layout, grads = Layout([70]), []
     q, k, v = (torch.randn(70, 1, 32, requires_grad=True) for _ in range(3))

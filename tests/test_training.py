@@ -76,8 +76,38 @@ def test_adam_equals_torchs(kind, oracle):
         expected.zero_grad()
         (ours(x).square().sum() + theirs(x).square().sum()).backward()
         optimizer.step(0.1)
+        torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
         expected.step()
     assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_sparse_gradients_move_only_their_rows_and_as_dense_ones_would():
+    tables = [torch.nn.Embedding(9, 16, sparse=sparse) for sparse in (True, False)]
+    start = tables[0].weight.detach().clone()
+    for table in tables:
+        table.weight.data.copy_(start)
+        optimizer = Optimizer(table, "adamw", 0.1, torch.float32)
+        for _ in range(3):
+            table(torch.tensor([4, 1, 4])).square().sum().backward()
+            optimizer.step(0.1)
+    assert_close(tables[0].weight[[1, 4]], tables[1].weight[[1, 4]])
+    assert (tables[0].weight != start).any(1).nonzero().flatten().tolist() == [1, 4]
+
+
+def test_working_copies_train_as_conversion_in_every_pass_does():
+    tokens, weights = torch.randint(20, (4, 9)), []
+    for passes in 1, 100:
+        torch.manual_seed(0)
+        network = TransformerLanguageModel(20, 32, 2, 1, 64, bias=False)
+        optimizer = Optimizer(network, "adamw", 0.1, torch.bfloat16)
+        with optimizer.working_copies(passes):
+            assert (torch.bfloat16 in {w.dtype for w in network.parameters()}) == (passes == 1)
+            for _ in range(3):
+                with torch.autocast("cpu", torch.bfloat16):
+                    network(tokens).square().mean().backward()
+                optimizer.step(0.01)
+        weights.append(network.state_dict())
+    assert_close(*weights)
 
 
 @pytest.mark.parametrize("shape", [(3, 16, 48), (3, 48, 16)])
@@ -100,7 +130,7 @@ def test_muon_takes_queries_keys_and_values_apart_and_leaves_embeddings_to_adam(
     ).repeat_interleave(8)[:, None]
     optimizer.step(0.01)
     assert_close(before - qkv, 0.04 * orthogonalize(grad[None])[0].repeat(3, 1), atol=1e-5, rtol=0)
-    assert optimizer.adam_groups[True] == ["decoder.embedding.weight", "head.weight"]
+    assert optimizer.adam_groups[True, 1] == ["decoder.embedding.weight", "head.weight"]
 
 
 @pytest.mark.parametrize("style", ["classic", "modern"])

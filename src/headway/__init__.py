@@ -7,7 +7,7 @@ from headway.errors import DataError, HeadwayError, ModelError, OptionError, Tra
 
 if TYPE_CHECKING:
     from headway import nn
-    from headway.api import Model, load, train
+    from headway.api import Model, check, load, train
 
 __version__ = "0.1.0"
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "ModelError",
     "OptionError",
     "TrainingFailed",
+    "check",
     "load",
     "nn",
     "train",

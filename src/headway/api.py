@@ -1,28 +1,41 @@
-"""`train`, `load` and `Model`. Keywords are the command line's options."""
+"""`train`, `load`, `check` and `Model`. Keywords are the command line's options."""
 
 import os
+import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, overload
 
-from headway.checkpoint.folder import Bundle, check_destination, load_folder, save_folder
+import torch
+
+from headway.checkpoint.folder import Bundle, check_destination, save_folder
+from headway.checkpoint.stored import Stored
+from headway.data.inputs import parts_of, read_inputs
+from headway.data.labelled import label_key
+from headway.data.output import check_output
 from headway.data.text import checked_texts
 from headway.decoding.generation import Generation, Generator
-from headway.errors import OptionError
+from headway.errors import ModelError, OptionError
 from headway.nn import Packed, Transformer
 from headway.options import (
     Data,
     DataOptions,
     DecodingOptions,
+    LabelOptions,
+    OutputOptions,
     RuntimeOptions,
     TrainOptions,
     as_path,
+    parted,
 )
 from headway.runtime import Runtime
 from headway.tasks import task_named
+from headway.tasks.classify import Classification, Classifier
+from headway.tasks.results import Unusable, write_results
 from headway.text.tokenizer import Tokenizer
+from headway.text.windows import Windows
 from headway.training.run import Run
 
 
@@ -40,9 +53,30 @@ class Model:
         return f"<headway.Model {self._bundle.info['task']} from {str(self.folder)!r}>"
 
     @property
-    def metrics(self) -> dict[str, dict[str, float]]:
+    def metrics(self) -> dict[str, dict[str, Any]]:
         """The scores from training, under "validation" and "test" where there were any."""
         return self._bundle.info["metrics"]
+
+    @property
+    def labels(self) -> list[str]:
+        """A classifier's, in the order of its logits."""
+        return self._bundle.info.get("labels", [])
+
+    @property
+    def reads_pairs(self) -> bool:
+        return bool(self._bundle.info["data"].get("columns", {}).get("pair"))
+
+    @overload
+    def classify(self, text: str | Mapping[str, str]) -> Classification: ...
+    @overload
+    def classify(self, text: Iterable[Any]) -> list[Classification]: ...
+    def classify(self, text: Any) -> Classification | list[Classification]:
+        """Label a text or a dict of its parts, or each of a list or frame of them."""
+        self._check_trained()
+        classifier = Classifier(self._bundle, self._runtime)
+        items = [text] if (one := _is_one(text)) else text
+        results = list(classifier.each(*parts_of(items, classifier.like)))
+        return results[0] if one else results
 
     @overload
     def generate(self, text: str = "", **options: Any) -> Generation: ...
@@ -66,20 +100,58 @@ class Model:
             )
         return self._generator(options).stream(*checked_texts([text]))
 
+    def predict(self, task: str, data: Data, **options: Any) -> list[Any]:
+        """Do `task` for each row of a file or table, as `--input` does, and write any `output`."""
+        return list(self.predict_each(task, data, **options))
+
+    def predict_each(self, task: str, data: Data, **options: Any) -> Iterator[Any]:
+        """As `predict`, giving results as they come. A row that cannot be used has an `error`."""
+        self._check_trained()
+        reading, output, decoding = parted(options, DataOptions, OutputOptions, DecodingOptions)
+        check_output(output, [data])
+        like = {"columns": {"pair": None}} if self.network.config.head == "vocabulary" else {}
+        inputs = read_inputs(data, reading, like | self._bundle.info["data"])
+        for line in inputs.notes:
+            self._runtime.note(line)
+        results = []
+        for result in task_named(task).predict(self._bundle, inputs, decoding, self._runtime):
+            results += [result] * bool(output.output)
+            yield result
+        if output.output:
+            write_results(inputs.table, results, output)
+            unusable = sum(isinstance(result, Unusable) for result in results)
+            self._runtime.note(
+                f"Wrote {len(results):,} rows to {output.output}"
+                + f"; {unusable:,} could not be used: see predicted_error" * bool(unusable)
+                + "."
+            )
+
     def evaluate(self, task: str, data: Data, **options: Any) -> dict[str, Any]:
         """The scores that `headway eval --json` prints."""
+        self._check_trained()
+        reading, output = parted(options, LabelOptions, OutputOptions)
+        check_output(output, [data])
         with self._runtime.active(), self.network.evaluating():
-            scores = task_named(task).evaluate(
-                self._bundle, data, DataOptions.of(options), self._runtime
-            )
+            scores = task_named(task).evaluate(self._bundle, data, reading, output, self._runtime)
         return scores | {"precision": self._runtime.arithmetic}
 
-    def tokenize(self, texts: str | Iterable[str]) -> Packed:
-        """Input for `network`."""
-        rows = checked_texts([texts] if isinstance(texts, str) else texts)
-        if not rows:
+    def tokenize(self, texts: str | Mapping[str, str] | Iterable[Any]) -> Packed:
+        """Input for `network`: a sequence for each text, or for each dict of `text` and `pair`."""
+        firsts, seconds = parts_of([texts] if _is_one(texts) else texts, None)
+        if not firsts:
             raise OptionError("There is nothing to tokenize: the list is empty.")
-        return Packed.of(self.tokenizer.encode(rows, frame=True)).to(self._runtime.device)
+        config = self.network.config
+        rows = Windows(self.tokenizer, sys.maxsize, bool(seconds)).cut(firsts, seconds)
+        tokens = Packed.of([ids for ((ids, _),) in rows])
+        if config.head != "vocabulary" and (longest := tokens.layout.longest) > config.max_len:
+            raise OptionError(
+                f"A text has {longest:,} tokens, and the network reads {config.max_len:,} at once. "
+                "Shorten it, or use `train` and `classify`, which read long texts in windows."
+            )
+        places = torch.tensor([second for ((_, second),) in rows])[tokens.layout.rows]
+        return replace(tokens, segments=(tokens.positions >= places).long()).to(
+            self._runtime.device
+        )
 
     def save(self, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Write a model folder, as after a training loop of your own."""
@@ -87,7 +159,17 @@ class Model:
         info = self._bundle.info
         if self._checksums() != self._scored_weights:  # the stored scores are of other weights
             info = info | {"metrics": {}, "outcome": "changed by hand"}
+            info.pop("thresholds", None)
         save_folder(replace(self._bundle, info=info), path)
+
+    def _check_trained(self) -> None:
+        if (
+            self._bundle.info.get("outcome") == "untrained"
+            and self._checksums() == self._scored_weights
+        ):
+            raise ModelError(
+                "This model's head is new, so its answers would be random. Train it first."
+            )
 
     def _checksums(self) -> list[float]:
         return [weight.detach().sum().item() for weight in self.network.parameters()]
@@ -96,12 +178,56 @@ class Model:
         return Generator(self._bundle, DecodingOptions.of(options), self._runtime)
 
 
-def load(model: str | os.PathLike[str], task: str | None = None, **options: Any) -> Model:
-    """Open a model folder."""
+def _is_one(text: object) -> bool:
+    if isinstance(text, Mapping):  # a dict of lists is a table
+        return any(isinstance(value, str) for value in text.values())
+    return isinstance(text, str)
+
+
+def load(
+    model: str | os.PathLike[str],
+    task: str | None = None,
+    *,
+    labels: Sequence[str] | None = None,
+    kind: str | None = None,
+    **options: Any,
+) -> Model:
+    """Open a folder or a hub model. `labels` or `kind` gives it a new head to train."""
     if task is not None:
         task_named(task)
-    runtime, folder = Runtime(RuntimeOptions.of(options)), as_path(model)
-    return Model(load_folder(folder), runtime, folder)
+    runtime = Runtime(RuntimeOptions.of(options))
+    stored, folder = Stored(model, quiet=runtime.quiet), as_path(model)
+    if labels is None and kind is None:
+        if task is not None:  # before any weights are downloaded
+            task_named(task).check_model(stored.config)
+        return Model(stored.bundle(), runtime, folder)
+
+    if task not in (None, "classify"):
+        raise OptionError('labels and kind go with task="classify".')
+    kind = LabelOptions.of({"kind": kind}).kind or "single"
+    names = ["value"] if kind == "number" and not labels else _label_names(labels, kind)
+    config = stored.classifier_config(len(names), kind)
+    if config == stored.config and names == stored.info["labels"]:
+        return Model(stored.bundle(), runtime, folder)
+    info = {"task": "classify", "base": stored.name, "labels": names, "metrics": {}, "data": {}}
+    bundle = stored.bundle(stored.network(config, new_head=True))
+    bundle.info, bundle.history = info | {"outcome": "untrained"}, []
+    return Model(bundle, runtime, folder)
+
+
+def _label_names(labels: object, kind: str) -> list[str]:
+    is_list = isinstance(labels, Iterable) and not isinstance(labels, str)
+    names = [str(label) for label in labels] if is_list else []  # type: ignore[attr-defined]
+    least = 2 if kind == "single" else 1
+    if len(set(map(label_key, names))) < max(least, len(names)) or (kind == "number" and names[1:]):
+        raise OptionError(f"labels must be a list of {least} or more different names.")
+    return names
+
+
+def check(task: str, data: Data, **options: Any) -> dict[str, Any]:
+    """How `train` would read `data`: what `headway check --json` prints."""
+    source = task_named(task).read(data, LabelOptions.of(options))
+    return source.report() | {"notes": source.notes}
 
 
 def train(task: str, data: Data, **options: Any) -> Model:

@@ -42,11 +42,7 @@ def kind_of(declared: Field[Any]) -> Any:
 class Options:
     @classmethod
     def of(cls, given: dict[str, Any]) -> Self:
-        names = [declared.name for declared in fields(cls)]
-        for name in given.keys() - names:
-            close = difflib.get_close_matches(name, names, n=1)
-            hint = f"Did you mean {close[0]!r}?" if close else f"There are: {', '.join(names)}."
-            raise OptionError(f"There is no option {name!r} here. {hint}")
+        _refuse_unknown(given, [declared.name for declared in fields(cls)])
         return cls(**{name: value for name, value in given.items() if value is not None})
 
     def given(self) -> dict[str, Any]:
@@ -57,6 +53,23 @@ class Options:
         for declared in fields(self):
             if (value := getattr(self, declared.name)) is not None:
                 object.__setattr__(self, declared.name, _checked(declared, value))
+
+
+def parted(given: dict[str, Any], *groups: type[Options]) -> list[Any]:
+    """Keywords shared out among groups of options. One that no group has is refused."""
+    names = [[declared.name for declared in fields(group)] for group in groups]
+    _refuse_unknown(given, [name for group in names for name in group])
+    return [
+        group.of({name: given[name] for name in own if name in given})
+        for group, own in zip(groups, names, strict=True)
+    ]
+
+
+def _refuse_unknown(given: dict[str, Any], names: list[str]) -> None:
+    for name in given.keys() - names:
+        close = difflib.get_close_matches(name, names, n=1)
+        hint = f"Did you mean {close[0]!r}?" if close else f"There are: {', '.join(names)}."
+        raise OptionError(f"There is no option {name!r} here. {hint}")
 
 
 _LIMITS = {

@@ -78,9 +78,10 @@ class Runtime:
     def repays_tuning(self, operations: float, cheap_to_start: bool = False) -> bool:
         return self.device.type == "cpu" and operations > (1e11 if cheap_to_start else 2e12)
 
-    def training_rate(self, tuned: bool) -> float:
+    def training_rate(self, tuned: bool, width: int = 0) -> float:
         """Operations a second over whole steps, which reach only a share of a product's rate."""
-        return self._product_rate * (0.45 if tuned else 0.25)
+        wide = 1.6 if width >= 384 else 1.0  # less of the time goes to anything but products
+        return self._product_rate * wide * (0.45 if tuned else 0.25)
 
     @cached_property
     def _product_rate(self) -> float:

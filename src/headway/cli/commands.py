@@ -1,28 +1,26 @@
 """The commands: thin doors onto `headway.api`, which each imports only once it is needed."""
 
-import json
 import shlex
 import sys
-from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 import headway
-from headway.cli import STARTED
+from headway.cli import STARTED, show
 from headway.cli.flags import pick, with_flags
 from headway.errors import OptionError
 from headway.options import (
     DataOptions,
     DecodingOptions,
+    LabelOptions,
+    OutputOptions,
     RunOptions,
     RuntimeOptions,
     ScratchOptions,
     TrainOptions,
+    flag,
 )
-
-if TYPE_CHECKING:
-    from headway.decoding.generation import Generation
 
 app = typer.Typer(
     help="From a data file to a trained, scored transformer. Start with `headway demo`.",
@@ -32,9 +30,18 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-TaskName = Annotated[str, typer.Argument(metavar="TASK", help="What to learn: generate.")]
-DataPath = Annotated[str, typer.Argument(metavar="DATA", help="A text file, or a folder of them.")]
-ModelPath = Annotated[str, typer.Argument(metavar="MODEL", help="A model folder.")]
+TaskName = Annotated[
+    str, typer.Argument(metavar="TASK", help="What to learn: classify or generate.")
+]
+DataPath = Annotated[
+    str,
+    typer.Argument(metavar="DATA", help="A table, a text file or a folder; - is standard input."),
+]
+ModelPath = Annotated[str, typer.Argument(metavar="MODEL", help="A model folder or a hub name.")]
+Texts = Annotated[list[str] | None, typer.Argument(metavar="[TEXT]...", show_default=False)]
+Input = Annotated[
+    str | None, typer.Option(metavar="FILE", help="A table, or a text a line; - is standard input.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")]
 
 
@@ -54,86 +61,121 @@ def _program(
 
 
 @app.command()
-@with_flags(RunOptions, ScratchOptions, DataOptions, RuntimeOptions)
+@with_flags(RunOptions, ScratchOptions, LabelOptions, RuntimeOptions)
 def train(task: TaskName, data: DataPath, as_json: AsJson = False, **options: Any) -> None:
     """Train a model on DATA, score it and save it."""
     checked = TrainOptions.of(options)
     from headway.api import train_since
-    from headway.training.progress import scores_line
 
     model = train_since(STARTED, task, data, checked)
     if as_json:
-        print(json.dumps({"out": str(model.folder), **model.metrics}))
+        print(show.json_line({"out": str(model.folder), **model.metrics}))
         return
-    for split, scores in model.metrics.items():
-        print(f"{split}  {scores_line(scores)}")
+    if model.metrics:
+        print("\n\n".join(show.scores(scores, split) for split, scores in model.metrics.items()))
     if not checked.quiet:
-        print(f'Try: headway {task} {shlex.quote(str(model.folder))} "Some text"', file=sys.stderr)
+        texts = '"Some text"' + ' --pair "Other text"' * model.reads_pairs
+        print(f"Try: headway {task} {shlex.quote(str(model.folder))} {texts}", file=sys.stderr)
 
 
 @app.command()
-@with_flags(DecodingOptions, DataOptions, RuntimeOptions)
+@with_flags(LabelOptions)
+def check(task: TaskName, data: DataPath, as_json: AsJson = False, **options: Any) -> None:
+    """Show how DATA would be read. Trains nothing."""
+    report = headway.check(task, data, **pick(LabelOptions, options))
+    if as_json:
+        print(show.json_line(report))
+        return
+    notes = report.pop("notes")
+    print(show.check(report))
+    for line in notes:
+        print(show.visible(line), file=sys.stderr)
+
+
+def _source(texts: list[str] | None, input: str | None, reading: dict[str, Any]) -> Any:
+    if texts and input:
+        raise OptionError("Pass TEXT or --input, not both.")
+    if not input and reading:
+        raise OptionError(f"{flag(min(reading))} says how to read --input, which was not given.")
+    return input or texts
+
+
+@app.command()
+@with_flags(OutputOptions, DataOptions, RuntimeOptions)
+def classify(
+    model: ModelPath,
+    texts: Texts = None,
+    input: Input = None,
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """Label each TEXT. With TEXT, --pair is the second text itself."""
+    reading, output = pick(DataOptions, options), pick(OutputOptions, options)
+    pair = reading.pop("pair", None) if texts else None
+    if not (data := _source(texts, input, reading)):
+        raise OptionError("Pass TEXT to classify, or --input FILE.")
+    loaded = headway.load(model, "classify", **pick(RuntimeOptions, options))
+    from headway.tasks.results import fields_of
+
+    if texts and loaded.reads_pairs and pair is None:
+        if len(texts) != 2:
+            raise OptionError('This model reads pairs: pass "TEXT" --pair "OTHER TEXT".')
+        texts, pair = texts[:1], texts[1]
+    if texts and pair is not None:
+        data, reading = (
+            [{"text": text, "pair": pair} for text in texts],
+            {"text": "text", "pair": "pair"},
+        )
+    for result in loaded.predict_each("classify", data, **reading, **output):
+        if as_json or "output" not in output:
+            print((show.json_line if as_json else show.classification)(fields_of(result)))
+
+
+@app.command()
+@with_flags(DecodingOptions, OutputOptions, DataOptions, RuntimeOptions)
 def generate(
     model: ModelPath,
-    texts: Annotated[list[str] | None, typer.Argument(metavar="[TEXT]...", help="Prompts.")] = None,
-    input: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Prompts, one a line; - is standard input.")
-    ] = None,
+    texts: Texts = None,
+    input: Input = None,
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
     """Continue each TEXT. With none, write from the start."""
-    if texts and input:
-        raise OptionError("Pass TEXT or --input, not both.")
-    if not input and (unused := pick(DataOptions, options)):
-        raise OptionError(f"--{min(unused)} says how to read --input, which was not given.")
-    decoding = pick(DecodingOptions, options)
-    from headway.data.text import read_inputs
+    reading, output = pick(DataOptions, options), pick(OutputOptions, options)
+    data, decoding = _source(texts, input, reading) or [""], pick(DecodingOptions, options)
+    loaded = headway.load(model, "generate", **pick(RuntimeOptions, options))
+    from headway.tasks.results import fields_of
 
-    prompts = (
-        read_inputs(input, DataOptions.of(pick(DataOptions, options))) if input else texts or [""]
-    )
-    loaded = headway.load(model, **pick(RuntimeOptions, options))
-    echo = sys.stdout.isatty()  # a reader wants to see the prompt; a pipe wants only the result
-    if len(prompts) == 1 and not as_json and "next_tokens" not in decoding:
-        pieces = loaded.stream(prompts[0], **decoding)
+    echo = sys.stdout.isatty() and not input  # a reader wants to see the prompt; a pipe does not
+    if not (input or data[1:] or as_json or output or "next_tokens" in decoding):
+        pieces = loaded.stream(data[0], **decoding)
         if echo:
-            typer.secho(prompts[0], bold=True, nl=False)
+            typer.secho(data[0], bold=True, nl=False)
         for piece in pieces:
             print(piece, end="", flush=True)
         print()
         return
-    for prompt, result in zip(prompts, loaded.generate_each(prompts, **decoding), strict=True):
-        if echo and not as_json:
-            typer.secho(prompt, bold=True, nl=bool(result.next_tokens))
-        print(_json_line(result) if as_json else _readable(result))
-
-
-def _json_line(result: "Generation") -> str:
-    fields = asdict(result)
-    if not result.next_tokens:
-        del fields["next_tokens"]
-    return json.dumps(fields, ensure_ascii=False)
-
-
-def _readable(result: "Generation") -> str:
-    odds = [f"{each.probability:7.2%}  {each.token!r}" for each in result.next_tokens]
-    return "\n".join(odds) or result.text
+    results = loaded.predict_each("generate", data, **reading, **output, **decoding)
+    for row, fields in enumerate(map(fields_of, results)):
+        if as_json:
+            print(show.json_line(fields))
+        elif "output" not in output:
+            if echo:
+                typer.secho(data[row], bold=True, nl="next_tokens" in fields)
+            print(show.generation(fields))
 
 
 @app.command("eval")
-@with_flags(DataOptions, RuntimeOptions)
+@with_flags(OutputOptions, LabelOptions, RuntimeOptions)
 def evaluate(
     task: TaskName, model: ModelPath, data: DataPath, as_json: AsJson = False, **options: Any
 ) -> None:
     """Score MODEL on DATA."""
-    loaded = headway.load(model, task, **pick(RuntimeOptions, options))
-    scores = loaded.evaluate(task, data, **pick(DataOptions, options))
-    if as_json:
-        print(json.dumps(scores))
-        return
-    for name, value in scores.items():
-        print(f"{name:15} {round(value, 4) if isinstance(value, float) else value}")
+    reading = pick(LabelOptions, options) | pick(OutputOptions, options)
+    scores = headway.load(model, task, **pick(RuntimeOptions, options)).evaluate(
+        task, data, **reading
+    )
+    print(show.json_line(scores) if as_json else show.scores(scores, ""))
 
 
 @app.command()

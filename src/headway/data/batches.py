@@ -13,28 +13,60 @@ from headway.kernels import Layout
 from headway.nn import Packed
 from headway.nn.transformer import IGNORE
 
-_SIZE_STEP = 64  # oneDNN compiles a product for each new shape, and keeps it: use few sizes
 
+class Batch(Protocol):
+    """What goes through the network in one pass."""
 
-@dataclass(frozen=True)
-class Batch:
-    tokens: Packed
-    labels: Tensor
-    count: int  # of labels that count
+    @property
+    def count(self) -> int:
+        """Of the targets that the loss is summed over."""
 
-    def to(self, device: torch.device) -> Self:
-        return replace(self, tokens=self.tokens.to(device), labels=self.labels.to(device))
+    @property
+    def size(self) -> int:
+        """In tokens."""
+
+    def to(self, device: torch.device) -> Self: ...
 
 
 class Examples(Protocol):
     """What the trainer needs of a task's data."""
 
-    tokens: int  # that a pass over all examples reads
+    @property
+    def tokens(self) -> int:
+        """That a pass over all examples reads."""
 
     def __len__(self) -> int: ...
 
     def batches(self, chosen: np.ndarray, max_tokens: int, jitter: float) -> Iterator[Batch]:
         """The chosen examples. `jitter`, from 0 to 1, is drawn anew for each epoch."""
+
+
+def with_filler(lengths: np.ndarray) -> tuple[Layout, np.ndarray]:
+    """These sequences, then copies of the longest one's start, up to a round number of tokens.
+
+    oneDNN compiles a product for each new shape, and keeps it, so we use few sizes. Also returns
+    the sequence that each is read from.
+    """
+    total, longest = int(lengths.sum()), int(lengths.argmax())
+    step = 64 if total > 1024 else 32 if total > 512 else 16
+    whole, part = divmod(-total % step, lengths[longest])
+    filler = np.array([lengths[longest]] * whole + [part] * bool(part), np.int64)
+    source = np.append(np.arange(len(lengths)), np.full_like(filler, longest))
+    return Layout(np.append(lengths, filler)), source
+
+
+@dataclass(frozen=True)
+class TokenBatch:
+    tokens: Packed
+    labels: Tensor
+    count: int  # of labels that count
+
+    @property
+    def size(self) -> int:
+        return self.count
+
+    def to(self, device: torch.device) -> Self:
+        return replace(self, tokens=self.tokens.to(device), labels=self.labels.to(device))
 
 
 class _Windows:
@@ -62,7 +94,9 @@ class _Windows:
         """Where a sequence's window of this number starts, and how many of its targets to skip."""
         raise NotImplementedError
 
-    def batches(self, chosen: np.ndarray, max_tokens: int, jitter: float = 0) -> Iterator[Batch]:
+    def batches(
+        self, chosen: np.ndarray, max_tokens: int, jitter: float = 0
+    ) -> Iterator[TokenBatch]:
         sequence = np.searchsorted(self._ends, chosen.astype(self._ends.dtype), side="right")
         offsets = self.corpus.offsets[sequence]
         targets = self.corpus.offsets[sequence + 1] - offsets - 1
@@ -74,22 +108,18 @@ class _Windows:
         for rows in np.split(np.arange(len(chosen)), np.flatnonzero(np.diff(passes)) + 1):
             yield self._pack((offsets + starts)[rows], lengths[rows], skips[rows])
 
-    def _pack(self, starts: np.ndarray, lengths: np.ndarray, skips: np.ndarray) -> Batch:
+    def _pack(self, starts: np.ndarray, lengths: np.ndarray, skips: np.ndarray) -> TokenBatch:
         count = int((lengths - skips).sum())
-        if lengths.min() < lengths.max():
-            # Filler repeats the start of the longest window, with no targets.
-            longest = lengths.argmax()
-            whole, part = divmod(-lengths.sum() % _SIZE_STEP, lengths[longest])
-            filler = np.array([lengths[longest]] * whole + [part] * bool(part), np.int64)
-            starts = np.append(starts, np.full_like(filler, starts[longest]))
-            lengths, skips = np.append(lengths, filler), np.append(skips, filler)
         layout = Layout(lengths)
+        if not layout.is_rectangle:
+            layout, source = with_filler(lengths)
+            starts, skips = starts[source], np.append(skips, layout.lengths[len(skips) :])
         rows, columns = layout.rows.numpy(), layout.columns.numpy()
         places = starts[rows] + columns
         ids, labels = self.corpus.read(np.stack([places, places + 1]))  # labels are moved by one
         labels[columns < skips[rows]] = IGNORE
         tokens = Packed(torch.from_numpy(ids), layout.columns, layout)
-        return Batch(tokens, torch.from_numpy(labels), count)
+        return TokenBatch(tokens, torch.from_numpy(labels), count)
 
 
 class TrainingWindows(_Windows):

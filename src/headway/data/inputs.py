@@ -72,8 +72,8 @@ def _as_record(number: int, item: Any, like: dict[str, Any] | None) -> dict[str,
 
 def read_examples(
     data: Data, options: DataOptions, like: dict[str, Any] | None
-) -> tuple[str, list[str], dict[str, Any], list[str]]:
-    """A table's name, its usable texts, the columns that they came from, and notes."""
+) -> tuple[Table, list[str], dict[str, Any], list[dict[str, Any]]]:
+    """A table, its usable texts, the columns that they came from, and the rows skipped."""
     try:
         inputs = read_inputs(data, options, like or {"columns": {"pair": None}})
     except DataError as error:
@@ -85,8 +85,7 @@ def read_examples(
     blank = {i: "the text is blank" for i, text in enumerate(inputs.texts) if not text.strip()}
     faults = blank | inputs.faults
     texts = [text for place, text in enumerate(inputs.texts) if place not in faults]
-    notes = inputs.notes + skipped_notes(skipped_rows(inputs.table, faults))
-    return inputs.table.name, texts, inputs.columns, notes
+    return inputs.table, texts, inputs.columns, skipped_rows(inputs.table, faults)
 
 
 def skipped_rows(table: Table, faults: dict[int, str]) -> list[dict[str, Any]]:

@@ -50,7 +50,7 @@ def read_table(
         file = TextFile(Source(data), options.encoding)
         rows = [(text,) for text in _examples(file, options.unit)]
         table = Table(file.name, ["text"], list(rows), range(1, len(rows) + 1))
-        table.notes += _encoding_notes([file])
+        table.notes += encoding_notes([file])
     if not table.rows:
         raise DataError(f"{table.name} is empty: it has no rows of data.")
     return table
@@ -75,7 +75,7 @@ def _read_file(source: Source, options: DataOptions, known: Collection[str]) -> 
         table = records.read_json(file.name, lines, form == "jsonl", names)
     else:
         table = read_delimited(file.name, lines, form != "csv", known, options.no_header)
-    table.notes[:0] = _encoding_notes([file])
+    table.notes[:0] = encoding_notes([file])
     return table
 
 
@@ -98,7 +98,7 @@ def _read_folder(folder: str | os.PathLike[str], options: DataOptions) -> Table:
             texts, table.faults[len(table.rows)] = [""], f"{path} is not a text file"
         label = path.parts[0] if len(path.parts) > 1 else ""
         table.rows += [(path.as_posix(), text, label)[: 2 + classes] for text in texts]
-    table.numbers, table.notes = range(1, len(table.rows) + 1), _encoding_notes(files)
+    table.numbers, table.notes = range(1, len(table.rows) + 1), encoding_notes(files)
     return table
 
 
@@ -106,6 +106,6 @@ def _examples(file: TextFile, unit: str | None) -> list[str]:
     return ["".join(file.lines())] if unit == "file" else [x.rstrip("\n") for x in file.lines()]
 
 
-def _encoding_notes(files: list[TextFile]) -> list[str]:
+def encoding_notes(files: list[TextFile]) -> list[str]:
     unusual = sorted({file.encoding for file in files} - {"utf-8", "utf-8-sig"})
     return [f"Read as {', '.join(unusual)}. If that is wrong, pass --encoding."] if unusual else []

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TextIO
 
 from headway.data.cells import is_unicode
 from headway.data.files import TextFile, find_files
-from headway.data.inputs import read_examples
-from headway.data.table import is_table
+from headway.data.inputs import read_examples, skipped_notes
+from headway.data.table import encoding_notes, is_table
 from headway.errors import DataError
 from headway.options import Data, DataOptions
 
@@ -43,15 +43,20 @@ class Text:
         like: dict[str, Any] | None = None,
     ) -> None:
         self.notes: list[str] = []
-        self.skipped: list[str] = []  # binary files in a folder
+        self.skipped: list[dict[str, Any]] = []  # rows of a table, or files of a folder
         self.documents: Sequence[TextFile | str]
         data = list(data) if isinstance(data, Iterator) else data
         columns = None
         if is_table(data, options):
-            name, self.documents, columns, self.notes = read_examples(data, options, like)
+            table, self.documents, columns, self.skipped = read_examples(data, options, like)
+            name, self.notes = table.name, table.notes + skipped_notes(self.skipped)
             self.unit, self._by_line = options.unit or usual_unit or "line", False
         elif isinstance(data, str | os.PathLike):
-            self.documents, self.skipped = find_files(data, options)
+            self.documents, binary = find_files(data, options)
+            self.skipped = [{"row": file, "reason": "it is not text"} for file in binary]
+            self.notes += [
+                f"Files skipped as not text: {len(binary):,}, such as {x}" for x in binary[:1]
+            ]
             self.unit = options.unit or usual_unit or "file"
             self._by_line = self.unit == "line"
             name = "Standard input" if data == "-" else os.fspath(data)
@@ -60,7 +65,7 @@ class Text:
             self.unit = options.unit or usual_unit or "line"
             self._by_line, name = False, "The list"
 
-        self.encodings = {each.encoding for each in self.documents if isinstance(each, TextFile)}
+        self.notes += encoding_notes([x for x in self.documents if isinstance(x, TextFile)])
         self.lengths: list[int] = []
         self.bytes = self.examples = 0
         digest = hashlib.sha256()
@@ -81,6 +86,9 @@ class Text:
             self.summary["columns"] = columns
         if not self.examples:
             raise DataError(f"{name} is empty: there is no text in it.")
+
+    def report(self) -> dict[str, Any]:
+        return {"columns": {}, "labels": {}, **self.summary, "skipped": self.skipped}
 
     def pieces(self, share: float = 1.0) -> Iterator[Piece]:
         """All the text in order, or an evenly spread share of it that includes the end."""

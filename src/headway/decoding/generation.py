@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 import torch
 
 from headway.checkpoint.folder import Bundle
+from headway.config import Config
 from headway.decoding.loop import MAX_ROWS, Decoder, Sequence
 from headway.decoding.pieces import TextStream
 from headway.decoding.sampling import Sampling
+from headway.errors import ModelError
 from headway.options import DecodingOptions
 from headway.runtime import Runtime
 
@@ -31,8 +33,15 @@ class Generation:
     next_tokens: list[NextToken] = field(default_factory=list)
 
 
+def check_can_generate(config: Config) -> None:
+    if config.head != "vocabulary":
+        what = "a classifier" if config.head == "labels" else "an encoder"
+        raise ModelError(f"This model is {what}. To generate, use a language model such as gpt2.")
+
+
 class Generator:
     def __init__(self, bundle: Bundle, options: DecodingOptions, runtime: Runtime) -> None:
+        check_can_generate(bundle.network.config)
         self.tokenizer, self.options, self.runtime = bundle.tokenizer, options, runtime
         self.settings = Sampling.of(options, bundle.generation)
         self.decoder = Decoder(bundle.network, runtime, self.tokenizer.end_id)

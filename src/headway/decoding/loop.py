@@ -103,13 +103,13 @@ class Decoder:
             if settings.repetition_penalty != 1:
                 penalize_repeats(logits[row], sequence.seen, settings.repetition_penalty)
             if len(sequence.generated) < settings.min_new_tokens:
-                logits[row, self.end_id] = -math.inf
+                logits[row, [self.end_id, *settings.eos_token_id]] = -math.inf
         for settings, rows in groups.items():
             sequences = [self.running[row] for row in rows]
             draws = [sequence.draws.random() for sequence in sequences]
             tokens = choose(logits[rows] if len(groups) > 1 else logits, settings, draws)
             for sequence, token in zip(sequences, tokens, strict=True):
-                if token == self.end_id:
+                if token == self.end_id or token in settings.eos_token_id:
                     sequence.finish_reason = "stop"
                     continue
                 sequence.generated.append(token)

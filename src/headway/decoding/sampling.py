@@ -23,6 +23,7 @@ class Sampling:
     top_p: float = 1.0
     repetition_penalty: float = 1.0
     suppress_tokens: tuple[int, ...] = ()
+    eos_token_id: tuple[int, ...] = ()  # chat models have more than the tokenizer's one
 
     @classmethod
     def of(cls, options: DecodingOptions, stored: dict[str, Any]) -> Self:
@@ -40,7 +41,8 @@ class Sampling:
             if options.max_new_tokens:
                 raise OptionError("--min-new-tokens must not be above --max-new-tokens.")
             settings["max_new_tokens"] = least
-        settings["suppress_tokens"] = tuple(settings.get("suppress_tokens", ()))
+        for name in "suppress_tokens", "eos_token_id":
+            settings[name] = tuple(np.ravel(settings.get(name, [])).tolist())
         return cls(**settings)
 
 

@@ -76,3 +76,11 @@ def packed_attention(
 
 def cross_entropy(logits: Tensor, targets: Tensor, gradient: bool) -> Tensor:
     return _forms.get().cross_entropy(logits, targets, gradient)
+
+
+def total_norm(tensors: list[Tensor]) -> Tensor:
+    return _forms.get().total_norm(tensors)
+
+
+def adam(slots: list[plain.AdamSlot], step: plain.AdamStep) -> None:
+    _forms.get().adam(slots, step)

@@ -25,4 +25,8 @@ def _results(forms: ModuleType) -> list[Tensor]:
     out = forms.dropout(attended, 0.0, x)
     logits = out.detach().flatten(1).clone()
     losses = forms.cross_entropy(logits, layout.columns, True)
-    return [out, *torch.autograd.grad((out * direction).sum(), x), losses, logits]
+    weight, mean, variance, copy = torch.ones(4, *logits.shape, dtype=x.dtype, device="cpu")
+    slot = plain.AdamSlot(weight, logits.clone(), mean, variance, weight.new_zeros(()), copy)
+    forms.adam([slot], plain.AdamStep(0.1, 0.9, 0.95, 1e-8, 0.1, True, 0.5))
+    gradient = torch.autograd.grad((out * direction).sum(), x)
+    return [out, *gradient, losses, logits, forms.total_norm([logits]), weight, copy]

@@ -4,6 +4,7 @@ Kernels read raw memory, so each operation checks here that it has shapes and ty
 take, and otherwise uses its plain form.
 """
 
+import math
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -211,3 +212,34 @@ def cross_entropy(logits: Tensor, targets: Tensor, gradient: bool) -> Tensor:
         rowwise.cross_entropy, logits, targets.contiguous().numpy(), losses, vocabulary, gradient
     )
     return losses
+
+
+def _is_matrix(*tensors: Tensor) -> bool:
+    return _fits(LANES, *tensors) and all(x.dim() == 2 and x.is_contiguous() for x in tensors)
+
+
+def total_norm(tensors: list[Tensor]) -> Tensor:
+    parts = []
+    for x in tensors:
+        if _is_matrix(x):
+            _launch(rowwise.sum_squares, x, sums := torch.empty(len(x)), *x.shape)
+            x = sums.sqrt_()
+        parts.append(x.flatten().float())
+    return torch.cat(parts).norm()
+
+
+def adam(slots: list[plain.AdamSlot], step: plain.AdamStep) -> None:
+    others = []
+    for slot in slots:
+        weight, grad, mean, variance, count, copy = slot
+        if not _is_matrix(weight, grad) or (step.weight_decay and not step.decoupled):
+            others.append(slot)
+            continue
+        taken = float(count.add_(1))
+        root = math.sqrt(1 - step.beta2**taken)
+        _launch(
+            rowwise.adam, weight, grad, mean, variance, _NOTHING if copy is None else copy,
+            *weight.shape, step.grad_scale, step.beta1, step.beta2, step.eps * root,
+            step.lr * root / (1 - step.beta1**taken), 1.0 - step.lr * step.weight_decay,
+        )  # fmt: skip
+    plain.adam(others, step)

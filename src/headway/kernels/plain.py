@@ -1,8 +1,11 @@
 """What each hot operation computes, in plain PyTorch. Tuned forms are tested against these."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.optim.adam import adam as torch_adam
 
 from headway.kernels.layout import Layout
 
@@ -64,3 +67,50 @@ def cross_entropy(logits: Tensor, targets: Tensor, gradient: bool) -> Tensor:
         odds = logits.softmax(-1, dtype=torch.float32)
         torch.mul(odds.scatter_add_(1, chosen, torch.full_like(losses, -1)), counted, out=logits)
     return losses.squeeze(1)
+
+
+def total_norm(tensors: list[Tensor]) -> Tensor:
+    return torch.stack([torch.linalg.vector_norm(x, dtype=torch.float32) for x in tensors]).norm()
+
+
+class AdamSlot(NamedTuple):
+    weight: Tensor
+    grad: Tensor
+    mean: Tensor
+    variance: Tensor
+    step: Tensor
+    copy: Tensor | None = None  # of the weight in bf16, to be kept up to date
+
+
+class AdamStep(NamedTuple):
+    lr: float
+    beta1: float
+    beta2: float
+    eps: float
+    weight_decay: float
+    decoupled: bool  # AdamW's decay, which is not part of the gradient
+    grad_scale: float
+
+
+def adam(slots: list[AdamSlot], step: AdamStep) -> None:
+    """One step, in place. The gradients may be overwritten."""
+    torch_adam(
+        [slot.weight for slot in slots],
+        [slot.grad.float().mul_(step.grad_scale) for slot in slots],
+        [slot.mean for slot in slots],
+        [slot.variance for slot in slots],
+        [],
+        [slot.step for slot in slots],
+        lr=step.lr,
+        beta1=step.beta1,
+        beta2=step.beta2,
+        eps=step.eps,
+        weight_decay=step.weight_decay,
+        decoupled_weight_decay=step.decoupled,
+        fused=True,
+        amsgrad=False,
+        maximize=False,
+    )
+    for slot in slots:
+        if slot.copy is not None:
+            slot.copy.copy_(slot.weight)

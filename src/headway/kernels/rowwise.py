@@ -18,6 +18,7 @@ from headway.kernels.simd import (
     max_lanes,
     maximum,
     put,
+    sqrt,
     store,
     sum_lanes,
     uniform,
@@ -120,3 +121,35 @@ def cross_entropy(
             for column in range(0, columns, LANES):
                 store(logits, row, column, exp(load(logits, row, column) - log_total) * counted)
             store(logits, row, start, (exp(chosen - log_total) - one_hot) * counted)
+
+
+@kernel
+def sum_squares(x: Matrix, out: Matrix, rows: int, columns: int) -> None:
+    for row in prange(rows):
+        squares = fill(0)
+        for column in range(0, columns, LANES):
+            value = load(x, row, column)
+            squares += value * value
+        put(out, row, 0, sum_lanes(squares))
+
+
+@kernel
+def adam(
+    weight: Matrix, grad: Matrix, mean: Matrix, variance: Matrix, copy: Matrix,
+    rows: int, columns: int, grad_scale: float, beta1: float, beta2: float,
+    eps: float, rate: float, shrink: float,
+) -> None:  # fmt: skip
+    """`rate` and `eps` already include the corrections for the early steps."""
+    for row in prange(rows):
+        for column in range(0, columns, LANES):
+            g = load(grad, row, column) * grad_scale
+            m = load(mean, row, column) * beta1 + g * (1 - beta1)
+            v = load(variance, row, column) * beta2 + g * g * (1 - beta2)
+            # Where gradients have stopped, these would decay into slow denormal numbers.
+            m, v = if_less(maximum(m, 0.0 - m), 1e-18, 0.0, m), if_less(v, 1e-36, 0.0, v)
+            w = load(weight, row, column) * shrink - m * rate / (sqrt(v) + eps)
+            store(mean, row, column, m)
+            store(variance, row, column, v)
+            store(weight, row, column, w)
+            if copy.address:
+                store(copy, row, column, w)

@@ -146,8 +146,10 @@ def load(builder: Any, matrix: Matrix, row: Any, column: Any) -> Any:
 def store(builder: Any, matrix: Matrix, row: Any, column: Any, vector: Any) -> None:
     """`matrix[row, column : column + LANES] = vector`."""
     with _by_type(builder, matrix) as (bf16, fp32):
-        with bf16:  # round to nearest; the NaN that arithmetic makes stays a NaN
-            words = builder.add(builder.bitcast(vector, _WORDS), _WORDS(0x8000))
+        with bf16:  # round to nearest, ties to even; the NaN that arithmetic makes stays a NaN
+            words = builder.bitcast(vector, _WORDS)
+            odd = builder.and_(builder.lshr(words, _WORDS(16)), _WORDS(1))
+            words = builder.add(words, builder.add(odd, _WORDS(0x7FFF)))
             halves = builder.trunc(builder.lshr(words, _WORDS(16)), _HALVES)
             builder.store(halves, _pointer(builder, matrix, row, column, _HALVES), align=2)
         with fp32:
@@ -198,6 +200,11 @@ def max_lanes(builder: Any, vector: Any) -> Any:
 @_instruction(Vector, Vector)
 def log(builder: Any, vector: Any) -> Any:
     return _call(builder, "llvm.log", _FLOATS, vector)
+
+
+@_instruction(Vector, Vector)
+def sqrt(builder: Any, vector: Any) -> Any:
+    return _call(builder, "llvm.sqrt", _FLOATS, vector)
 
 
 @_instruction(Vector, Vector)

@@ -36,7 +36,7 @@ class LabelHead(nn.Module):
     def features(self, pooled: Tensor) -> Tensor:
         if self.config.head_activation:
             pooled = ACTIVATIONS[self.config.head_activation](self.dense(pooled))
-        return F.dropout(self.norm(pooled), self.config.dropout, self.training)
+        return self.norm(pooled)
 
     def forward(self, pooled: Tensor) -> Tensor:
         with torch.autocast(pooled.device.type, enabled=False):

@@ -2,9 +2,10 @@
 
 from headway.errors import OptionError
 from headway.tasks.base import Task
+from headway.tasks.classify import Classify
 from headway.tasks.generate import Generate
 
-TASKS: dict[str, Task] = {"generate": Generate()}
+TASKS: dict[str, Task] = {"classify": Classify(), "generate": Generate()}
 
 
 def task_named(name: str) -> Task:

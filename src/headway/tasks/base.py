@@ -1,7 +1,7 @@
 """The contract between a task and the trainer."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -9,9 +9,10 @@ from torch import Tensor
 
 from headway.checkpoint.folder import Bundle
 from headway.config import Config
-from headway.data.batches import Batch, Examples
+from headway.data.batches import Examples
+from headway.data.inputs import Inputs
 from headway.nn import Transformer
-from headway.options import Data, DataOptions, TrainOptions
+from headway.options import Data, DecodingOptions, LabelOptions, OutputOptions, TrainOptions
 from headway.runtime import Runtime
 from headway.text.tokenizer import Tokenizer
 
@@ -39,6 +40,9 @@ class Recipe:
     best_by: str
     seed: int
     tuned_kernels: bool = False
+    freeze: int = 0
+    lora: int = 0
+    head_rate: float = 1.0  # times the rate of the rest
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,8 @@ class Plan:
     recipe: Recipe
     data: dict[str, Any]  # a summary without any of the text, for headway.json
     generation: dict[str, Any]  # default decoding settings
+    base: str | None = None  # where the pretrained model is; this may be a private path
+    info: dict[str, Any] = field(default_factory=dict)  # further entries of headway.json
 
 
 class Source(Protocol):
@@ -55,13 +61,18 @@ class Source(Protocol):
 
     digest: str
     summary: dict[str, Any]  # without any of the text
+    notes: list[str]  # what the user should know of how it was read
+
+    def report(self) -> dict[str, Any]:
+        """What `headway check --json` prints."""
 
 
 class Task(Protocol):
     name: str
     higher_is_better: dict[str, bool]  # by metric; the first is the default for --best-by
+    calibrates: bool  # whether `conclude` reads the validation data again
 
-    def read(self, data: Data, options: DataOptions, like: dict[str, Any] | None = None) -> Any:
+    def read(self, data: Data, options: LabelOptions, like: dict[str, Any] | None = None) -> Any:
         """A `Source`. Options that were left out follow `like`, the summary of training data."""
 
     def prepare(
@@ -74,18 +85,35 @@ class Task(Protocol):
     ) -> Plan:
         """Encode the data into `folder`, and choose a model and recipe."""
 
-    def examples(self, folder: Path, split: str, config: Config) -> Examples | None:
+    def examples(self, folder: Path, split: str, plan: Plan) -> Examples | None:
         """A split that `prepare` encoded, if there is one."""
 
-    def network(self, config: Config) -> Transformer:
-        """The network that training starts from."""
+    def start(self, plan: Plan, train: Any, runtime: Runtime, resuming: bool) -> Bundle:
+        """The model that training starts from."""
 
-    def loss(self, network: Transformer, batch: Batch) -> Tensor:
+    def loss(self, network: Transformer, batch: Any, examples: Any) -> Tensor:
         """The sum over the batch's targets, of which there are `batch.count`."""
 
-    def score(self, network: Transformer, examples: Any, runtime: Runtime) -> Scores: ...
+    def score(self, network: Transformer, examples: Any, runtime: Runtime) -> Scores:
+        """Of the validation data, during training."""
+
+    def conclude(self, bundle: Bundle, splits: dict[str, Any], runtime: Runtime) -> None:
+        """Make the trained model ready for use, and enter its final scores in its `info`."""
+
+    def check_model(self, config: Config) -> None:
+        """Refuse a model that cannot do this task."""
+
+    def predict(
+        self, bundle: Bundle, inputs: Inputs, options: DecodingOptions, runtime: Runtime
+    ) -> Iterator[Any]:
+        """A result for each row, or `Unusable`."""
 
     def evaluate(
-        self, bundle: Bundle, data: Data, options: DataOptions, runtime: Runtime
+        self,
+        bundle: Bundle,
+        data: Data,
+        options: LabelOptions,
+        output: OutputOptions,
+        runtime: Runtime,
     ) -> dict[str, Any]:
         """Read, encode and score."""

@@ -2,7 +2,7 @@
 
 import math
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,27 +14,35 @@ from torch import Tensor
 from headway import kernels
 from headway.checkpoint.folder import Bundle
 from headway.config import Config
-from headway.data.batches import Batch, ScoringWindows, TrainingWindows
+from headway.data.batches import ScoringWindows, TokenBatch, TrainingWindows
 from headway.data.corpus import Corpus, CorpusWriter
+from headway.data.inputs import Inputs
 from headway.data.split import Split, default_fraction
 from headway.data.text import Text
-from headway.errors import DataError
+from headway.decoding.generation import Generator, check_can_generate
+from headway.errors import DataError, OptionError
 from headway.nn import Transformer
-from headway.options import Data, DataOptions, TrainOptions
+from headway.options import Data, DecodingOptions, LabelOptions, OutputOptions, TrainOptions, flag
 from headway.runtime import Runtime
 from headway.tasks import sizing
 from headway.tasks.base import Plan, Scores
 from headway.tasks.recipe import plan_recipe
+from headway.tasks.results import around_faults
 from headway.text.learn import learn_tokenizer
 from headway.text.tokenizer import Tokenizer
+
+_FOR_LABELS = {"target", "kind", "label_separator", "group"}
 
 
 class Generate:
     name = "generate"
     higher_is_better = dict.fromkeys(["loss", "perplexity", "bits_per_byte"], False)
+    calibrates = False
 
-    def read(self, data: Data, options: DataOptions, like: dict[str, Any] | None = None) -> Text:
-        return Text(data, options, like["unit"] if like else None)
+    def read(self, data: Data, options: LabelOptions, like: dict[str, Any] | None = None) -> Text:
+        for name in options.given().keys() & _FOR_LABELS:
+            raise OptionError(f"{flag(name)} has no use in generate, which learns from plain text.")
+        return Text(data, options, like.get("unit") if like else None, like)
 
     def prepare(
         self,
@@ -44,6 +52,10 @@ class Generate:
         operations_left: Callable[[], float],
         runtime: Runtime,
     ) -> Plan:
+        if options.base not in (None, "scratch") or options.freeze or options.lora:
+            raise OptionError(
+                "generate trains only from scratch: leave out --base, --freeze and --lora."
+            )
         source = sources["train"]
         reading = sizing.plan_reading(options, source.bytes, source.examples, operations_left())
         fraction = 0.0 if "valid" in sources else options.valid_fraction
@@ -75,24 +87,26 @@ class Generate:
             options, len(tokenizer), corpora["train"], operations_left()
         )
         train = TrainingWindows(corpora["train"], config.max_len)
-        recipe = plan_recipe(options, config, budget, train, self.examples(folder, "valid", config))
+        valid = ScoringWindows(corpora["valid"], config.max_len) if "valid" in corpora else None
+        recipe = plan_recipe(options, config, budget, train, valid)
         _describe(source, reading, corpora, options, runtime)
         tokens = {name: corpus.targets for name, corpus in corpora.items()}
         summary = source.summary | {"tokenizer": reading.tokenizer, "tokens": tokens}
         return Plan(config, tokenizer, recipe, summary, _decoding(source, tokenizer, config))
 
     def examples(
-        self, folder: Path, split: str, config: Config
+        self, folder: Path, split: str, plan: Plan
     ) -> TrainingWindows | ScoringWindows | None:
         if not Corpus.exists(folder / split):
             return None
         windows = TrainingWindows if split == "train" else ScoringWindows
-        return windows(Corpus(folder / split), config.max_len)
+        return windows(Corpus(folder / split), plan.config.max_len)
 
-    def network(self, config: Config) -> Transformer:
-        return sizing.initial_network(config)
+    def start(self, plan: Plan, train: TrainingWindows, runtime: Runtime, resuming: bool) -> Bundle:
+        network = sizing.initial_network(plan.config).to(runtime.device)
+        return Bundle(network, plan.tokenizer, {}, plan.generation)
 
-    def loss(self, network: Transformer, batch: Batch) -> Tensor:
+    def loss(self, network: Transformer, batch: TokenBatch, examples: object) -> Tensor:
         return network.head.loss(network.hidden_states(batch.tokens), batch.labels)
 
     @torch.no_grad()
@@ -102,7 +116,7 @@ class Generate:
             chosen = np.arange(first, min(first + step, len(examples)))
             with runtime.autocast():
                 for batch in examples.batches(chosen, runtime.tokens_at_once):
-                    nats += self.loss(network, batch.to(runtime.device)).item()
+                    nats += self.loss(network, batch.to(runtime.device), examples).item()
         corpus = examples.corpus
         loss = nats / corpus.targets
         return {
@@ -114,11 +128,38 @@ class Generate:
             "unknown_tokens": corpus.counts["unknown"],
         }
 
+    def conclude(self, bundle: Bundle, splits: dict[str, Any], runtime: Runtime) -> None:
+        if "test" in splits:
+            bundle.info["metrics"]["test"] = self.score(bundle.network, splits["test"], runtime)
+
+    def check_model(self, config: Config) -> None:
+        check_can_generate(config)
+
+    def predict(
+        self, bundle: Bundle, inputs: Inputs, options: DecodingOptions, runtime: Runtime
+    ) -> Iterator[Any]:
+        if inputs.pairs:
+            raise OptionError(
+                "--pair has no use in generate. To join columns, pass --text for each."
+            )
+        prompts = [text for row, text in enumerate(inputs.texts) if row not in inputs.faults]
+        results = Generator(bundle, options, runtime).results(prompts)
+        return around_faults(len(inputs.texts), inputs.faults, results)
+
     def evaluate(
-        self, bundle: Bundle, data: Data, options: DataOptions, runtime: Runtime
+        self,
+        bundle: Bundle,
+        data: Data,
+        options: LabelOptions,
+        output: OutputOptions,
+        runtime: Runtime,
     ) -> dict[str, Any]:
+        check_can_generate(bundle.network.config)
+        if output.output:
+            raise OptionError("eval generate scores text as a whole, so it has no --output.")
         text, config = self.read(data, options, bundle.info["data"]), bundle.network.config
-        _note_reading(text, runtime)
+        for line in text.notes:
+            runtime.note(line)
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             writer = CorpusWriter(Path(folder, "test"), bundle.tokenizer, text.unit, False)
             for piece in text.pieces():
@@ -153,7 +194,6 @@ def _describe(
     counts = ", ".join(f"{corpus.targets:,} {name}" for name, corpus in corpora.items())
     examples = f"{source.examples:,} {source.unit}{'s' * (source.examples > 1)}"
     runtime.note(f"Data: {_size(source.bytes)} in {examples}; {reading.tokenizer} tokens: {counts}")
-    _note_reading(source, runtime)
     if reading.share < 1:
         runtime.note(
             f"The budget cannot cover all the text, so {_size(corpora['train'].counts['bytes'])} "
@@ -164,13 +204,6 @@ def _describe(
         runtime.note(f"Nothing was held out, {why}: all of it is trained on and nothing is scored.")
     for name, corpus in corpora.items():
         _note_unknown(f"the {name}", corpus, runtime)
-
-
-def _note_reading(text: Text, runtime: Runtime) -> None:
-    if unusual := sorted(text.encodings - {"utf-8", "utf-8-sig"}):
-        runtime.note(f"Read as {', '.join(unusual)}. If that is wrong, pass --encoding.")
-    if text.skipped:
-        runtime.note(f"Files skipped as not text: {len(text.skipped):,}, such as {text.skipped[0]}")
 
 
 def _note_unknown(which: str, corpus: Corpus, runtime: Runtime) -> None:

@@ -1,6 +1,7 @@
-"""The recipe for training from scratch. See docs/training.md."""
+"""The recipe for training a language model from scratch. See docs/training.md."""
 
 import math
+from typing import TypeVar
 
 from headway.config import Config
 from headway.data.batches import Examples
@@ -10,6 +11,7 @@ from headway.tasks.base import Recipe
 
 _FEWEST_STEPS = 300  # unless the user sets a budget
 _DECAY = 0.6
+Number = TypeVar("Number", int, float)
 
 
 def plan_recipe(
@@ -42,10 +44,10 @@ def plan_recipe(
         expected_operations=tokens * sizing.operations(config),
         optimizer=optimizer,
         lr=options.lr or lr,
-        warmup=_given(options.warmup, 0.02 if config.norm_first and optimizer == "muon" else 0.05),
+        warmup=given(options.warmup, 0.02 if config.norm_first and optimizer == "muon" else 0.05),
         decay=_DECAY,
-        weight_decay=_given(options.weight_decay, round(shrink / max(lr, options.lr or 0), 3)),
-        dropout=_given(options.dropout, dropout),
+        weight_decay=given(options.weight_decay, round(shrink / max(lr, options.lr or 0), 3)),
+        dropout=given(options.dropout, dropout),
         averaging=0.15 if repeats > 4 else 0.0,
         eval_every=eval_every,
         log_every=options.log_every or math.ceil(expected / 20),
@@ -56,17 +58,20 @@ def plan_recipe(
     )
 
 
+def step_limit(options: TrainOptions, an_epoch: float) -> int | None:
+    """The budget that the user set in steps or epochs."""
+    limits = [options.steps, options.epochs and math.ceil(options.epochs * an_epoch)]
+    return min((int(limit) for limit in limits if limit), default=None)
+
+
 def _steps(options: TrainOptions, an_epoch: float, affordable: float) -> tuple[int, int]:
     """The most steps that the run may take, and how many it is expected to."""
-    limits = [options.steps] if options.steps else []
-    if options.epochs:
-        limits.append(math.ceil(options.epochs * an_epoch))
     usual = sizing.MOST_EPOCHS * an_epoch if options.minutes else affordable
-    steps = min(limits, default=max(round(usual), _FEWEST_STEPS))
+    steps = step_limit(options, an_epoch) or max(round(usual), _FEWEST_STEPS)
     if options.minutes and affordable < 0.99 * sizing.MOST_EPOCHS * an_epoch:
         return steps, min(steps, math.ceil(affordable))
     return steps, steps
 
 
-def _given(value: float | None, default: float) -> float:
+def given(value: Number | None, default: Number) -> Number:
     return default if value is None else value

@@ -69,7 +69,7 @@ def plan_model(
         lengths = np.diff(train.offsets[: 1 << 20]) - 1
         room = lengths.max() if len(lengths) > 1 else lengths[0] // 5
         config = replace(config, max_len=int(min(config.max_len, max(room, 16))))
-    _check_memory(config)
+    check_memory(config)
     return config, tokens
 
 
@@ -77,8 +77,8 @@ def initial_network(config: Config) -> Transformer:
     network = Transformer(config)
     if config.norm_first:
         network.zero_outputs()
-    if config.embedding_norm and network.decoder:  # small weights then learn fast, at no cost
-        nn.init.normal_(network.decoder.embedding.weight, std=0.03)
+    for stack in network.stacks if config.embedding_norm else ():  # small weights then learn fast
+        nn.init.normal_(stack.embedding.weight, std=0.03)
     return network
 
 
@@ -121,16 +121,12 @@ def _config(options: TrainOptions, vocab_size: int, layers: int, width: int) -> 
     # Only the smallest models, in the shortest runs, never learn to use a longer context.
     context = 128 if layers <= 2 else 256 if width < 512 else 512 if width < 768 else 1024
     context = options.context_length or context
-    if options.width:
-        width = options.width
-    elif options.heads:
-        width = max(1, round(width / options.heads / 32)) * 32 * options.heads
-    heads = next((count for count in range(width // 64, 0, -1) if width % (2 * count) == 0), 1)
+    width, heads = width_and_heads(options, width)
     return Config(
         vocab_size=vocab_size,
         decoder_layers=options.layers or layers,
         d_model=width,
-        num_heads=options.heads or heads,
+        num_heads=heads,
         d_ff=options.ffn or 4 * width,
         max_len=context,
         rotary_base=256.0 if context <= 128 else 10_000.0,
@@ -138,7 +134,17 @@ def _config(options: TrainOptions, vocab_size: int, layers: int, width: int) -> 
     )
 
 
-def _check_memory(config: Config) -> None:
+def width_and_heads(options: TrainOptions, width: int) -> tuple[int, int]:
+    """The user's, or ones near `width` that go with what the user chose."""
+    if options.width:
+        width = options.width
+    elif options.heads:
+        width = max(1, round(width / options.heads / 32)) * 32 * options.heads
+    heads = next((count for count in range(width // 64, 0, -1) if width % (2 * count) == 0), 1)
+    return width, options.heads or heads
+
+
+def check_memory(config: Config) -> None:
     weights = _layer_weights(config) + 2 * config.vocab_size * config.d_model
     needed = 16 * weights  # in fp32: the weights, their gradients, momentum and the best so far
     if hasattr(os, "sysconf") and needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
@@ -149,4 +155,4 @@ def _check_memory(config: Config) -> None:
 
 
 def _layer_weights(config: Config) -> int:
-    return config.decoder_layers * config.d_model * (4 * config.d_model + 2 * config.d_ff)
+    return config.layers * config.layer_weights

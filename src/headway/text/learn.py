@@ -34,6 +34,16 @@ def learn_tokenizer(kind: str, texts: Iterable[str], size: int, mark_start: bool
     return tokenizer
 
 
+def frame_texts(tokenizer: Tokenizer) -> None:
+    """Have a learned tokenizer mark texts and pairs as BERT's does."""
+    start, end = SPECIAL["bos"], SPECIAL["eos"]
+    tokenizer.core.post_processor = processors.TemplateProcessing(
+        single=f"{start} $A {end}",
+        pair=f"{start} $A {end} $B {end}",
+        special_tokens=[(start, tokenizer.start_id), (end, tokenizer.end_id)],
+    )
+
+
 def _byte_pairs(texts: Iterable[str], size: int) -> Tokenizer:
     special = {role: token for role, token in SPECIAL.items() if role != "unk"}  # bytes spell all
     if size < (least := 256 + len(special)):

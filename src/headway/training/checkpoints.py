@@ -4,13 +4,13 @@ import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from headway.checkpoint import files
@@ -29,6 +29,7 @@ class Checkpoint:
         self.folder = named.parent / f"{named.name}.checkpoint"
         self.data, self.model = self.folder / "data", self.folder / "model"
         self._run, self._state = self.folder / "run.json", self.folder / "state.safetensors"
+        self._kept = self.folder / "kept.safetensors"
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -68,7 +69,7 @@ class Checkpoint:
         return self._run.exists()
 
     def clear(self) -> None:
-        for path in self._state, self._run, *self.folder.glob("*.*.partial"):
+        for path in self._state, self._kept, self._run, *self.folder.glob("*.*.partial"):
             path.unlink(missing_ok=True)
         for folder in self.data, self.model:
             shutil.rmtree(folder, ignore_errors=True)
@@ -99,6 +100,8 @@ class Checkpoint:
             "recipe": asdict(plan.recipe),
             "data": plan.data,
             "generation": plan.generation,
+            "base": plan.base,
+            "info": plan.info,
             "tokenizer": plan.tokenizer.core.to_str(),
             "tokenizer_settings": plan.tokenizer.settings(),
         }
@@ -112,18 +115,26 @@ class Checkpoint:
             tokenizer = Tokenizer.parse(run["tokenizer"], run["tokenizer_settings"])
             config, recipe = Config(**run["config"]), Recipe(**run["recipe"])
             plan = Plan(config, tokenizer, recipe, run["data"], run["generation"])
+            plan = replace(plan, base=run.get("base"), info=run.get("info", {}))
             return plan, run["request"], run["overwrite"]
 
     def save_state(self, tensors: dict[str, Tensor], numbers: dict[str, Any]) -> None:
         metadata = {"state": json.dumps(numbers)}
-        try:
+        with _failing_the_run():
             files.replace_file(self._state, lambda path: save_file(tensors, path, metadata))
-        except ModelError as error:
-            raise TrainingFailed(f"{error} --resume goes on from the last checkpoint.") from None
+
+    def save_kept(self, weights: dict[str, Tensor]) -> None:
+        """The best weights so far. The state has its own copy, so a crash may damage this one."""
+        with _failing_the_run(), files.explaining_failure(self._kept):
+            save_file(weights, self._kept)
+
+    def load_kept(self) -> dict[str, Tensor]:
+        with self.reading():
+            return load_file(self._kept)
 
     def load_state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         with self.reading(), safe_open(self._state, "pt") as file:
-            tensors = {name: file.get_tensor(name).clone() for name in file.offset_keys()}
+            tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
             return tensors, json.loads(file.metadata()["state"])
 
     @contextmanager
@@ -136,6 +147,14 @@ class Checkpoint:
             raise ModelError(
                 f"{self.folder} is damaged ({error}). Start afresh: --overwrite without --resume."
             ) from error
+
+
+@contextmanager
+def _failing_the_run() -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        raise TrainingFailed(f"{error} --resume goes on from the last checkpoint.") from None
 
 
 _ABOUT = "An unfinished Headway run keeps its state here. Continue it with --resume.\n"

@@ -11,9 +11,11 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from headway import kernels
 from headway.data.batches import Examples
+from headway.errors import ModelError
 from headway.nn import Transformer
 from headway.runtime import Runtime
 from headway.tasks.base import Recipe, Scores, Task
@@ -22,9 +24,9 @@ from headway.training.optimizers import Optimizer
 from headway.training.progress import Progress, scores_line
 from headway.training.schedule import Clock, Order, Pace, learning_rate
 
-_MAX_GRADIENT_NORM = 1.0
 _SECONDS_BETWEEN_SAVES = 60
 _BAD_STEPS_TO_DIVERGE = 5
+_CHEAP_TO_KEEP = 20_000_000  # weights
 
 
 @dataclass
@@ -42,6 +44,7 @@ class State:
     kept_loss: float = math.inf  # their training loss, which decides until there is a validation
     kept_scores: Scores | None = None
     validations_without_gain: int = 0
+    frozen_sum: float = 0.0  # of the weights that a resumed run takes from its base again
 
 
 class Trainer:
@@ -53,19 +56,36 @@ class Trainer:
         recipe: Recipe,
         runtime: Runtime,
         clock: Clock,
+        checkpoint: Checkpoint,
     ) -> None:
         self.network, self.task, self.splits = network, task, splits
         self.recipe, self.runtime, self.clock = recipe, runtime, clock
-        self.optimizer = Optimizer(network, recipe.optimizer, recipe.weight_decay, runtime.dtype)
+        self.optimizer = Optimizer(
+            network, recipe.optimizer, recipe.weight_decay, runtime.dtype, recipe.head_rate
+        )
         self.average = copy.deepcopy(network) if recipe.averaging else network  # scored and kept
-        self.order = Order(len(splits["train"]), recipe)
-        self.state = State()
-        self.kept: dict[str, Tensor] = {}
+        self.result = {  # the weights that training changes, as they would be saved
+            name: weight.data
+            for name, weight in self.average.named_parameters()
+            if name in self.optimizer.weights
+        }
+        self.size = sum(weight.numel() for weight in self.result.values())
+        self.order, self.checkpoint = Order(len(splits["train"]), recipe), checkpoint
+        frozen = [weight for weight in network.parameters() if not weight.requires_grad]
+        self.state = State(frozen_sum=sum(weight.flatten()[0].item() for weight in frozen))
 
-    def run(self, checkpoint: Checkpoint, save_every: int | None, display: Progress) -> str:
+    def run(self, save_every: int | None, display: Progress) -> str:
         """Train. Returns how it ended: finished, stopped early, interrupted or diverged."""
+        train = self.splits["train"]
+        step_tokens = self.recipe.batch_size * train.tokens / len(train)
+        self.network.train()
+        with self.optimizer.working_copies(passes=step_tokens / self.runtime.tokens_at_once):
+            return self._steps(save_every, display)
+
+    def _steps(self, save_every: int | None, display: Progress) -> str:
         state, recipe = self.state, self.recipe
-        scored = sum(examples.tokens for name, examples in self.splits.items() if name != "train")
+        readings = {"train": 0, "valid": 1 + self.task.calibrates, "test": 1}
+        scored = sum(readings[name] * examples.tokens for name, examples in self.splits.items())
         weights = sum(weight.numel() for weight in self.network.parameters())
         pace = Pace(self.clock, recipe.steps, state.progress, scored, weights)
         # Having freed one large block, glibc reuses smaller ones rather than mapping each anew.
@@ -98,14 +118,14 @@ class Trainer:
 
                 overdue = time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES
                 if ctrl_c.is_set() or (state.step % save_every == 0 if save_every else overdue):
-                    self.save(checkpoint)
+                    self.save()
                     saved_at = time.monotonic()
                 if ctrl_c.is_set():
                     return "interrupted"
         return "finished" if self._healthy() else "diverged"
 
     def step(self, lr: float) -> tuple[float, int]:
-        """One optimizer step, in as many passes as memory needs. Returns its loss and targets."""
+        """One optimizer step, in as many passes as memory needs. Returns its loss and tokens."""
         train, runtime = self.splits["train"], self.runtime
         runtime.seed(self.recipe.seed + 1_000_003 * (self.state.step + 1))  # so dropout resumes too
         batches = [
@@ -117,37 +137,32 @@ class Trainer:
         total = torch.zeros((), device=runtime.device)
         for batch in batches:
             with runtime.autocast():
-                loss = self.task.loss(self.network, batch.to(runtime.device)) / count
+                loss = self.task.loss(self.network, batch.to(runtime.device), train) / count
             loss.backward()
             total += loss.detach()
-        norm = nn.utils.clip_grad_norm_(self.optimizer.weights.values(), _MAX_GRADIENT_NORM)
-        if not norm.isfinite():
-            return math.nan, count
-        self.optimizer.step(lr)
+        tokens = sum(batch.size for batch in batches)
+        if not self.optimizer.step(lr):
+            return math.nan, tokens
         if self.recipe.averaging:
-            self._update_average()
-        return total.item(), count
-
-    @torch.no_grad()
-    def _update_average(self) -> None:
-        share = min(1.0, 1 / (self.recipe.averaging * (self.state.step + 1)))
-        for mean, weight in zip(self.average.parameters(), self.network.parameters(), strict=True):
-            mean.lerp_(weight, share)
-
-    def score(self, split: str) -> Scores:
-        with self.average.evaluating():
-            return self.task.score(self.average, self.splits[split], self.runtime)
+            share = min(1.0, 1 / (self.recipe.averaging * (self.state.step + 1)))
+            for name, mean in self.result.items():
+                mean.lerp_(self.optimizer.weights[name], share)
+        return total.item(), tokens
 
     def validate(self) -> Scores:
         state, metric = self.state, self.recipe.best_by
-        scores = self.score("valid")
+        with self.average.evaluating():
+            scores = self.task.score(self.average, self.splits["valid"], self.runtime)
         state.history.append({"step": state.step, **{f"valid_{k}": v for k, v in scores.items()}})
         gain = scores[metric] - state.kept_scores[metric] if state.kept_scores else None
-        better = gain is None or (gain > 0 if self.task.higher_is_better[metric] else gain < 0)
+        if gain and not self.task.higher_is_better[metric]:
+            gain = -gain
         state.validations_without_gain += 1
-        if better and math.isfinite(scores[metric]) and self._healthy():
-            self._keep()
-            state.kept_scores, state.validations_without_gain = scores, 0
+        if (gain is None or gain >= 0) and math.isfinite(scores[metric]) and self._healthy():
+            self._keep()  # of equal scores, the later has had more training
+            state.kept_scores = scores
+            if gain != 0:
+                state.validations_without_gain = 0
         return scores
 
     def _log(self, loss: float) -> None:
@@ -157,18 +172,26 @@ class Trainer:
         state.history.append(record | {"seconds": round(self.clock.spent, 2)})
         state.unlogged = []
         lowest = min(state.kept_loss, state.first_loss)
-        if state.kept_scores is None and loss < lowest and self._healthy():
+        wanted = state.kept_scores is None and self.size < _CHEAP_TO_KEEP
+        if wanted and loss < lowest and self._healthy():
             self._keep()
             state.kept_loss = loss
 
     def _keep(self) -> None:
-        weights = self.average.named_parameters()
-        self.kept = {name: weight.detach().to("cpu", copy=True) for name, weight in weights}
+        """On disk, to spare memory. The last step's weights need no copy."""
+        if self.state.progress < 1:
+            self.checkpoint.save_kept(self.result)
         self.state.kept_step = self.state.step
 
+    def return_to_kept(self) -> None:
+        state = self.state
+        if state.kept_step and (state.progress < 1 or state.kept_step < state.step):
+            for name, weight in self.checkpoint.load_kept().items():
+                self.result[name].copy_(weight)
+
     def _healthy(self) -> bool:
-        weights = self.optimizer.weights.values()
-        return not self.state.bad_steps and all(w.detach().norm().isfinite() for w in weights)
+        norm = kernels.total_norm(list(self.optimizer.weights.values()))
+        return self.state.bad_steps < 2 and bool(norm.isfinite())  # one may be an outlier
 
     def _diverged(self, loss: float) -> bool:
         state = self.state
@@ -184,24 +207,27 @@ class Trainer:
             "optimizer": self.optimizer.state,
         }
         if self.recipe.averaging:
-            groups["average"] = dict(self.average.named_parameters())
+            groups["average"] = self.result
         return {
             f"{group}.{k}": x.detach() for group, named in groups.items() for k, x in named.items()
         }
 
-    def save(self, checkpoint: Checkpoint) -> None:
+    def save(self) -> None:
         self.state.seconds = self.clock.spent
-        kept = {f"kept.{name}": weight for name, weight in self.kept.items()}
-        checkpoint.save_state(self._tensors() | kept, asdict(self.state))
+        kept = self.checkpoint.load_kept() if self.state.kept_step else {}
+        kept = {f"kept.{name}": weight for name, weight in kept.items()}
+        self.checkpoint.save_state(self._tensors() | kept, asdict(self.state))
 
-    def restore(self, checkpoint: Checkpoint) -> None:
-        tensors, numbers = checkpoint.load_state()
-        with checkpoint.reading():
+    def restore(self) -> None:
+        (tensors, numbers), frozen_sum = self.checkpoint.load_state(), self.state.frozen_sum
+        with self.checkpoint.reading():
             self.state = State(**numbers)
+            if self.state.frozen_sum != frozen_sum:
+                raise ModelError("The base model has changed. Start afresh: --overwrite alone.")
             for name, tensor in self._tensors().items():
                 tensor.copy_(tensors[name])
-            if self.state.kept_step:
-                self.kept = {name: tensors[f"kept.{name}"] for name in self.optimizer.weights}
+            kept = {name: tensors[f"kept.{name}"] for name in self.result if self.state.kept_step}
+        self.checkpoint.save_kept(kept)
         self.clock.started -= self.state.seconds
 
 

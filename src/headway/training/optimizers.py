@@ -5,14 +5,21 @@ matrix at a time, always in bf16, with queries, keys and values as one.
 """
 
 import math
+import mmap
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adam import adam
 
+from headway import kernels
+from headway.kernels.plain import AdamSlot, AdamStep
+
+_MAX_GRADIENT_NORM = 1.0
 _MUON_RATE = 4.0  # times Adam's
 _MOMENTUM = 0.9
+_FEW_PASSES = 16
 # Odd quintics that, in turn, carry singular values from 0.01 and above to near 1. They are those
 # of "The Polar Express" (Amsel et al., 2025).
 _QUINTICS = [
@@ -37,62 +44,104 @@ def orthogonalize(matrices: Tensor) -> Tensor:
 
 class Optimizer:
     def __init__(
-        self, network: nn.Module, kind: str, weight_decay: float, dtype: torch.dtype
+        self,
+        network: nn.Module,
+        kind: str,
+        weight_decay: float,
+        dtype: torch.dtype,
+        head_rate: float = 1.0,
     ) -> None:
         self.kind, self.weight_decay, self.dtype = kind, weight_decay, dtype
-        self.weights = {name: w for name, w in network.named_parameters() if w.requires_grad}
+        self.network = network
+        self.parameters = {name: p for name, p in network.named_parameters() if p.requires_grad}
+        self.weights = {name: p.data for name, p in self.parameters.items()}  # always in fp32
         self.state: dict[str, Tensor] = {}  # flat, so that a checkpoint can hold it
         self.muon_groups: dict[tuple[int, int], list[str]] = defaultdict(list)  # by shape
-        self.adam_groups: dict[bool, list[str]] = defaultdict(list)  # by whether they decay
+        self.adam_groups: dict[tuple[bool, float], list[str]] = defaultdict(list)  # decay, rate
         for name, weight in self.weights.items():
-            self.state[f"{name}.mean"] = torch.zeros_like(weight)
+            self.state[f"{name}.mean"] = _zeros_like(weight)
             if kind == "muon" and weight.dim() == 2 and ".layers." in name:
-                stacked = 3 if name.endswith("qkv.weight") else 1
-                self.muon_groups[len(weight) // stacked, weight.shape[1]].append(name)
+                rows, columns = weight.shape
+                stacked = 3 if name.endswith("qkv.weight") and rows == 3 * columns else 1
+                self.muon_groups[rows // stacked, columns].append(name)
             else:
-                self.adam_groups[weight.dim() > 1].append(name)
-                self.state[f"{name}.variance"] = torch.zeros_like(weight)
+                rate = head_rate if name.startswith("head.projection.") else 1.0
+                self.adam_groups[weight.dim() > 1, rate].append(name)
+                self.state[f"{name}.variance"] = _zeros_like(weight)
                 self.state[f"{name}.step"] = weight.new_zeros(())
 
+    @contextmanager
+    def working_copies(self, passes: float) -> Iterator[None]:
+        """Give the layers bf16 matrices, which each step updates, rather than convert them and
+        their gradients in every pass. A sum of many passes' gradients would be too coarse in bf16.
+        """
+        wanted = self.dtype == torch.bfloat16 and self.kind != "muon" and passes <= _FEW_PASSES
+        exact = [
+            (module.weight, module.weight.data)
+            for name, module in self.network.named_modules()
+            if wanted and isinstance(module, nn.Linear) and ".layers." in name
+        ]
+        for parameter, weight in exact:
+            parameter.data = weight.to(self.dtype)
+        try:
+            yield
+        finally:
+            for parameter, weight in exact:
+                parameter.grad, parameter.data = None, weight
+
     @torch.no_grad()
-    def step(self, lr: float) -> None:
-        """Apply the gradients, and clear them."""
+    def step(self, lr: float) -> bool:
+        """Apply the gradients, clipped, and clear them. False if they are not finite."""
+        grads = {}
+        for name, parameter in self.parameters.items():
+            grad, parameter.grad = parameter.grad, None
+            grad = torch.zeros_like(parameter) if grad is None else grad
+            grads[name] = grad.coalesce() if grad.is_sparse else grad
+        norm = kernels.total_norm([g.values() if g.is_sparse else g for g in grads.values()]).item()
+        if not math.isfinite(norm):
+            return False
+        scale = min(1.0, _MAX_GRADIENT_NORM / (norm + 1e-6))
         for shape, names in self.muon_groups.items():
-            self._muon(names, shape, lr)
-        for decays, names in self.adam_groups.items():
-            self._adam(names, lr, self.weight_decay if decays else 0.0)
-        for weight in self.weights.values():
-            weight.grad = None
+            self._muon({name: grads[name].mul_(scale) for name in names}, shape, lr)
+        for (decays, rate), names in self.adam_groups.items():
+            beta1, decay = 0.8 if self.kind == "muon" else 0.9, self.weight_decay * decays
+            step = AdamStep(lr * rate, beta1, 0.95, 1e-10, decay, self.kind != "adam", scale)
+            self._adam([self._slot(name, grads[name]) for name in names], step)
+        return True
 
-    def _gather(self, names: list[str]) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
-        weights: list[Tensor] = [self.weights[name] for name in names]
-        grads = [torch.zeros_like(w) if w.grad is None else w.grad for w in weights]
-        return weights, grads, [self.state[f"{name}.mean"] for name in names]
-
-    def _muon(self, names: list[str], shape: tuple[int, int], lr: float) -> None:
+    def _muon(self, grads: dict[str, Tensor], shape: tuple[int, int], lr: float) -> None:
         """Momentum, then a step of equal size in each of its directions (Jordan et al., 2024)."""
-        weights, grads, means = self._gather(names)
-        for grad, mean in zip(grads, means, strict=True):
-            grad.lerp_(mean.lerp_(grad, 1 - _MOMENTUM), _MOMENTUM)  # Nesterov's look-ahead
-        updates = orthogonalize(torch.cat([grad.to(self.dtype).view(-1, *shape) for grad in grads]))
+        for name, grad in grads.items():
+            mean = self.state[f"{name}.mean"].lerp_(grad, 1 - _MOMENTUM)
+            grad.lerp_(mean, _MOMENTUM)  # Nesterov's look-ahead
+        updates = orthogonalize(
+            torch.cat([grad.to(self.dtype).view(-1, *shape) for grad in grads.values()])
+        )
         rate = lr * _MUON_RATE * math.sqrt(max(1, shape[0] / shape[1]))
+        weights = [self.weights[name] for name in grads]
         counts = [len(weight) // shape[0] for weight in weights]
         for weight, update in zip(weights, updates.split(counts), strict=True):
             weight.mul_(1 - lr * self.weight_decay).view(-1, *shape).add_(update, alpha=-rate)
 
-    def _adam(self, names: list[str], lr: float, weight_decay: float) -> None:
-        adam(
-            *self._gather(names),
-            [self.state[f"{name}.variance"] for name in names],
-            [],
-            [self.state[f"{name}.step"] for name in names],
-            lr=lr,
-            beta1=0.8 if self.kind == "muon" else 0.9,
-            beta2=0.95,
-            eps=1e-10,
-            weight_decay=weight_decay,
-            decoupled_weight_decay=self.kind != "adam",
-            fused=True,
-            amsgrad=False,
-            maximize=False,
-        )
+    def _slot(self, name: str, grad: Tensor) -> AdamSlot:
+        weight, parameter = self.weights[name], self.parameters[name]
+        mean, variance, step = (self.state[f"{name}.{x}"] for x in ("mean", "variance", "step"))
+        copy = None if parameter.dtype == weight.dtype else parameter.data
+        return AdamSlot(weight, grad, mean, variance, step, copy)
+
+    def _adam(self, slots: list[AdamSlot], step: AdamStep) -> None:
+        kernels.adam([slot for slot in slots if not slot.grad.is_sparse], step)
+        for weight, grad, mean, variance, count, _ in slots:
+            if grad.is_sparse:  # an embedding table: only the rows of this step's tokens move
+                rows = grad.indices()[0]
+                part = AdamSlot(weight[rows], grad.values(), mean[rows], variance[rows], count)
+                kernels.adam([part], step)
+                weight[rows], mean[rows], variance[rows] = part.weight, part.mean, part.variance
+
+
+def _zeros_like(weight: Tensor) -> Tensor:
+    """Fresh pages take no memory until they are written, and most of a vocabulary's never are."""
+    if not weight.is_cpu:
+        return torch.zeros_like(weight)
+    pages = mmap.mmap(-1, weight.nbytes, access=mmap.ACCESS_COPY)
+    return torch.frombuffer(pages, dtype=weight.dtype).view(weight.shape)

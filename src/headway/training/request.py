@@ -1,5 +1,8 @@
 """What a run was asked to do, in a form that can be published and compared."""
 
+import os
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from headway.config import head_width
@@ -9,6 +12,7 @@ from headway.tasks.base import Source, Task
 
 # Options that do not change what is learned, so a resumed run may have others.
 _FREE = {"out", "overwrite", "resume", "save_every", "log_every", "device", "threads", "quiet"}
+_MAY_BE_PATHS = {"base", "target", "valid_target", "test_target"}
 
 
 def check_options(task: Task, options: TrainOptions) -> None:
@@ -17,6 +21,15 @@ def check_options(task: Task, options: TrainOptions) -> None:
         head_width(options.width, options.heads or 1, rotary=options.style != "classic")
     if options.valid is not None and options.valid_fraction:
         raise OptionError("Pass --valid or --valid-fraction, not both.")
+    for split in "valid", "test":
+        if (
+            getattr(options, f"{split}_target")
+            and getattr(options, split) is None
+            and not options.resume
+        ):
+            raise OptionError(f"--{split}-target goes with --{split}, which was not given.")
+    if options.base == "scratch" and (options.freeze or options.lora):
+        raise OptionError("--freeze and --lora keep pretrained weights, and scratch has none.")
     if options.best_by not in (None, *task.higher_is_better):
         raise OptionError(f"--best-by must be one of {', '.join(task.higher_is_better)}.")
     if (options.lr or 0) * (options.weight_decay or 0) >= 1:
@@ -25,9 +38,13 @@ def check_options(task: Task, options: TrainOptions) -> None:
 
 def read_sources(task: Task, data: Data, options: TrainOptions) -> dict[str, Source]:
     sources = {"train": task.read(data, options)}
-    for split, other in ("valid", options.valid), ("test", options.test):
-        if other is not None:
-            sources[split] = task.read(other, options, like=sources["train"].summary)
+    for split in "valid", "test":
+        if (other := getattr(options, split)) is not None:
+            target = getattr(options, f"{split}_target")
+            if target is None and not _is_path(options.target):
+                target = options.target
+            its_options = replace(options, target=target, group=None)
+            sources[split] = task.read(other, its_options, like=sources["train"].summary)
     return sources
 
 
@@ -37,11 +54,15 @@ def describe(task: Task, sources: dict[str, Source], options: TrainOptions) -> d
         "task": task.name,
         "sha256": {split: source.digest for split, source in sources.items()},
         "options": {
-            name: value
+            name: Path(value).resolve().name if name in _MAY_BE_PATHS and _is_path(value) else value
             for name, value in options.given().items()
             if name not in _FREE and name not in sources
         },
     }
+
+
+def _is_path(name: str | int | None) -> bool:
+    return isinstance(name, str) and os.path.lexists(os.path.expanduser(name))  # noqa: PTH111
 
 
 def changes(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:

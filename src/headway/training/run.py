@@ -19,11 +19,13 @@ from headway.checkpoint.folder import (
     load_folder,
     save_folder,
 )
+from headway.data.batches import Examples
 from headway.errors import ModelError, OptionError, TrainingFailed
+from headway.nn import Transformer
 from headway.options import Data, TrainOptions, as_path
 from headway.runtime import Runtime
-from headway.tasks.base import Plan, Source, Task
-from headway.training import request
+from headway.tasks.base import Plan, Recipe, Source, Task
+from headway.training import adapters, request
 from headway.training.checkpoints import Checkpoint
 from headway.training.loop import Trainer
 from headway.training.progress import Progress, duration
@@ -78,6 +80,9 @@ class Run:
         for folder in self.out, checkpoint.model:
             check_destination(folder, options.overwrite)
         self.request = request.describe(self.task, self.sources, options)
+        for split, source in self.sources.items():
+            for line in source.notes:
+                runtime.note(line if split == "train" else f"--{split}: {line}")
 
         tuned, rate = True, math.inf
         if options.minutes:
@@ -145,36 +150,45 @@ class Run:
             splits = {
                 split: examples
                 for split in ("train", "valid", "test")
-                if (examples := self.task.examples(checkpoint.data, split, plan.config))
+                if (examples := self.task.examples(checkpoint.data, split, plan))
             }
-        runtime.seed(recipe.seed)
-        network = self.task.network(replace(plan.config, dropout=recipe.dropout)).to(runtime.device)
-        trainer = Trainer(network, self.task, splits, recipe, runtime, self.clock)
-        if checkpoint.has_state:
-            trainer.restore(checkpoint)
-            runtime.note(f"Resuming from step {trainer.state.step:,}.")
         if not runtime.quiet:
-            self._announce(plan, trainer)
-        with Progress(runtime.quiet, bool(self.options.log_every)) as display:
-            outcome = trainer.run(checkpoint, self.options.save_every, display)
+            self._announce(plan, len(splits["train"]))
+        runtime.seed(recipe.seed)
+        plan = replace(plan, config=replace(plan.config, dropout=recipe.dropout))
+        bundle = self.task.start(plan, splits["train"], runtime, checkpoint.has_state)
+        bundle.network, bundle.history, result = self._fit(bundle.network, splits, recipe)
+        bundle.info = self.request | plan.info | result | {"data": plan.data}
+        bundle.info["recipe"] = asdict(recipe) | {"precision": runtime.arithmetic}
+        if result["outcome"] not in _COMPLETE:
+            splits.pop("test", None)
+        if result["kept_step"]:
+            self.task.conclude(bundle, splits, runtime)
+        return bundle
 
-        state, network = trainer.state, trainer.average
-        kept_step = state.step
+    def _fit(
+        self, network: Transformer, splits: dict[str, Examples], recipe: Recipe
+    ) -> tuple[Transformer, list[dict[str, Any]], dict[str, Any]]:
+        """The network to keep, the log, and how the run went."""
+        runtime = self.runtime
+        runtime.seed(recipe.seed + 1)
+        adapters.freeze(network, recipe.freeze)
+        if recipe.lora:
+            adapters.add_lora(network, recipe.lora)
+        trainer = Trainer(network, self.task, splits, recipe, runtime, self.clock, self.checkpoint)
+        if self.checkpoint.has_state:
+            trainer.restore()
+            runtime.note(f"Resuming from step {trainer.state.step:,}.")
+        with Progress(runtime.quiet, bool(self.options.log_every)) as display:
+            outcome = trainer.run(self.options.save_every, display)
+        state, kept_step = trainer.state, trainer.state.step
         if state.kept_scores or outcome == "diverged":
             kept_step = state.kept_step
-            network.load_state_dict(trainer.kept, strict=False)
+            trainer.return_to_kept()
+        adapters.make_plain(trainer.average)
         metrics = {"validation": state.kept_scores} if state.kept_scores else {}
-        if outcome in _COMPLETE and "test" in splits:
-            metrics["test"] = trainer.score("test")
-        info = self.request | {
-            "data": plan.data,
-            "recipe": asdict(recipe) | {"precision": runtime.arithmetic},
-            "outcome": outcome,
-            "steps": state.step,
-            "kept_step": kept_step,
-            "metrics": metrics,
-        }
-        return Bundle(network.eval(), plan.tokenizer, info, plan.generation, state.history)
+        result = {"outcome": outcome, "steps": state.step, "kept_step": kept_step}
+        return trainer.average.eval(), state.history, result | {"metrics": metrics}
 
     def _save(self, bundle: Bundle) -> Bundle:
         info, note = bundle.info, self.runtime.note
@@ -220,17 +234,18 @@ class Run:
         self.runtime.note(f"Interrupted at step {info['steps']:,}. {kept} Add --resume to go on.")
         raise KeyboardInterrupt
 
-    def _announce(self, plan: Plan, trainer: Trainer) -> None:
+    def _announce(self, plan: Plan, examples: int) -> None:
         config, recipe, runtime = plan.config, plan.recipe, self.runtime
-        weights = sum(weight.numel() for weight in trainer.network.parameters())
-        epochs = recipe.expected_steps * recipe.batch_size / len(trainer.splits["train"])
-        work = recipe.expected_operations * (1 - trainer.state.progress)
-        seconds = min(work / runtime.training_rate(recipe.tuned_kernels), self.clock.left)
+        epochs = recipe.expected_steps * recipe.batch_size / examples
+        rate = runtime.training_rate(recipe.tuned_kernels, config.d_model)
+        seconds = min(recipe.expected_operations / rate, self.clock.left)
+        origin = plan.info["base"] if plan.base else "from scratch, nothing to download"
+        part = f"embeddings and {recipe.freeze} layers frozen, " * bool(recipe.freeze)
+        part += f"LoRA of rank {recipe.lora}, " * bool(recipe.lora)
         runtime.note(
-            f"Model: from scratch, nothing to download; {weights:,} weights: layers "
-            f"{config.encoder_layers + config.decoder_layers}, width {config.d_model}, heads "
+            f"Model: {origin}; layers {config.layers}, width {config.d_model}, heads "
             f"{config.num_heads}, context {config.max_len}, vocabulary {config.vocab_size:,}\n"
-            f"Recipe: {recipe.optimizer} at {recipe.lr:g}, batch {recipe.batch_size}, "
+            f"Recipe: {part}{recipe.optimizer} at {recipe.lr:g}, batch {recipe.batch_size}, "
             f"weight decay {recipe.weight_decay:g}, dropout {recipe.dropout:g}; "
             f"about {recipe.expected_steps:,} steps ({epochs:.1f} epochs) and "
             f"{duration(max(seconds, 1))} on {runtime}"

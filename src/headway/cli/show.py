@@ -1,0 +1,91 @@
+"""Results, scores and data checks, for people to read."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+_HIDDEN = {code: repr(chr(code))[1:-1] for code in [*range(32), *range(127, 160)]}
+
+
+def visible(text: str) -> str:
+    """On one line, and unable to steer the terminal."""
+    return text.translate(_HIDDEN)
+
+
+def table(rows: list[list[Any]]) -> Iterator[str]:
+    """Names on the left, and numbers aligned on the right."""
+    cells = [[_cell(value) for value in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for name, *others in cells:
+        aligned = (cell.rjust(width) for cell, width in zip(others, widths[1:], strict=True))
+        yield "  ".join([name.ljust(widths[0]), *aligned]).rstrip()
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.2f}" if abs(value) >= 10 or not value else f"{value:.4g}"
+    return f"{value:,}" if isinstance(value, int) else visible(str(value))
+
+
+def scores(found: dict[str, Any], title: str) -> str:
+    """Any scores by class, then the overall ones beside any baseline."""
+    lines = []
+    if classes := found.get("classes"):
+        rows = [
+            [name, *(f"{each[key]:.1f}" for key in ("precision", "recall", "f1")), each["examples"]]
+            for name, each in classes.items()
+        ]
+        lines += [*table([["label", "precision", "recall", "f1", "examples"], *rows]), ""]
+    overall = [[name, value] for name, value in found.items() if not isinstance(value, dict)]
+    if baseline := found.get("baseline"):
+        header = [title, "model", "majority baseline" if classes else "mean baseline"]
+        overall = [header, *([name, value, baseline.get(name, "")] for name, value in overall)]
+    elif title:
+        lines.append(title)
+    return "\n".join([*lines, *table(overall)])
+
+
+def classification(fields: dict[str, Any]) -> str:
+    if "error" in fields:
+        return f"(not usable: {visible(fields['error'])})"
+    if "value" in fields:
+        return f"{fields['value']:.6g}"
+    labels = fields.get("labels", [fields["label"]])
+    found = [f"{visible(label)}\t{fields['scores'][label]:.4f}" for label in labels]
+    return "\t".join(found) or "(no label)"
+
+
+def generation(fields: dict[str, Any]) -> str:
+    if "error" in fields:
+        return classification(fields)
+    odds = [f"{x['probability']:7.2%}  {x['token']!r}" for x in fields.get("next_tokens", [])]
+    return "\n".join(odds) or fields["text"]
+
+
+def check(report: dict[str, Any]) -> str:
+    lists = {name: report.get(name) or [] for name in ("skipped", "conflicts")}
+    facts = {name: x for name, x in report.items() if name != "labels" and x is not None}
+    facts |= {name: len(found) for name, found in lists.items() if name in report}
+    lines = [f"{name:16}{_fact(value)}" for name, value in facts.items() if value != {}]
+    if labels := report.get("labels"):
+        rows = [
+            [name, count, f"{count / report['examples']:.1%}"] for name, count in labels.items()
+        ]
+        lines += ["", *table([["label", "examples", "share"], *rows])]
+    lines += [""] * any(lists.values())
+    for each in lists["skipped"]:
+        lines.append(f"Row {each['row']} is skipped: {visible(each['reason'])}.")
+    for each in lists["conflicts"]:
+        rows_text, answers = ", ".join(map(str, each["rows"])), _fact(each["labels"])
+        lines.append(f"Rows {rows_text} have the same text and different labels: {answers}")
+    return "\n".join(lines)
+
+
+def _fact(value: Any) -> str:
+    if isinstance(value, dict):
+        return "; ".join(f"{name}: {_fact(x)}" for name, x in value.items() if x is not None)
+    return ", ".join(map(_fact, value)) if isinstance(value, list) else _cell(value)
+
+
+def json_line(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

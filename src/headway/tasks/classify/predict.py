@@ -1,0 +1,129 @@
+"""From documents to logits, and from logits to results."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from headway import kernels
+from headway.checkpoint.folder import Bundle
+from headway.config import Config
+from headway.data.documents import DocumentBatch, Documents
+from headway.errors import DataError, ModelError
+from headway.nn import Packed, Transformer
+from headway.runtime import Runtime
+from headway.text.windows import Windows
+
+_TEXTS_AT_ONCE = 4096
+
+
+@dataclass
+class Classification:
+    """Fields that do not apply to the model's kind are None."""
+
+    label: str | None = None  # the likeliest
+    score: float | None = None
+    scores: dict[str, float] | None = None  # by label, likeliest first
+    labels: list[str] | None = None  # all that reach their thresholds
+    value: float | None = None
+
+
+def by_document(network: Transformer, batch: DocumentBatch, head: Callable[..., Tensor]) -> Tensor:
+    """For each document, the mean over its windows of what `head` makes of them."""
+
+    def read(tokens: Packed, real: int) -> Tensor:
+        return head(network.pooled(tokens)[:real])
+
+    # In training, earlier parts are computed again for their gradients, so that memory is bounded.
+    *earlier, last = batch.parts
+    if torch.is_grad_enabled():
+        rows = [checkpoint(read, *part, use_reentrant=False) for part in earlier]
+    else:
+        rows = [read(*part) for part in earlier]
+    return batch.windows.means(torch.cat([*rows, read(*last)]))
+
+
+@torch.no_grad()
+def outputs(
+    network: Transformer,
+    documents: Documents,
+    runtime: Runtime,
+    chosen: np.ndarray | None = None,
+    head: Callable[..., Tensor] | None = None,
+    quickest: bool = False,  # few tokens may skip bf16, as they cannot in training
+) -> Tensor:
+    """`[documents, labels]`, or what another head gives, on the CPU."""
+    chosen = np.arange(len(documents)) if chosen is None else chosen
+    order = documents.lengths(chosen).argsort(kind="stable")  # plain attention pads within a pass
+    rows = []
+    with runtime.autocast(documents.tokens) if quickest else runtime.autocast():
+        for batch in documents.batches(chosen[order], runtime.tokens_at_once):
+            rows.append(by_document(network, batch.to(runtime.device), head or network.head).cpu())
+    return torch.cat(rows)[order.argsort()]
+
+
+def odds(logits: Tensor, kind: str) -> np.ndarray:
+    """Probabilities, or for a number the values themselves."""
+    squash = {"single": lambda x: x.softmax(-1), "multi": torch.sigmoid, "number": lambda x: x}
+    return squash[kind](logits.double()).numpy()
+
+
+def check_can_classify(config: Config) -> None:
+    if config.head != "labels":
+        raise ModelError(
+            "This model has not been trained to classify, so its answers would be random. "
+            "Train it first: headway train classify DATA --base MODEL"
+        )
+    if config.label_kind == "number" and config.num_labels > 1:
+        raise ModelError(f"This model predicts {config.num_labels} numbers; one is supported.")
+
+
+class Classifier:
+    def __init__(self, bundle: Bundle, runtime: Runtime) -> None:
+        config, info = bundle.network.config, bundle.info
+        check_can_classify(config)
+        self.bundle, self.runtime, self.kind = bundle, runtime, config.label_kind
+        self.labels: list[str] = info["labels"]
+        self.thresholds = np.array(info.get("thresholds", 0.5))
+        self.window = info.get("window", config.max_len)
+        self.like = info["data"] | {"kind": self.kind}
+
+    def each(self, texts: Sequence[str], pairs: Sequence[str] | None) -> Iterator[Classification]:
+        for rows in self.odds(texts, pairs):
+            yield from self.results(rows)
+
+    def odds(self, texts: Sequence[str], pairs: Sequence[str] | None) -> Iterator[np.ndarray]:
+        """In order, some thousands of rows at a time."""
+        columns, network = self.like.get("columns"), self.bundle.network
+        if columns and texts and bool(columns["pair"]) != bool(pairs):
+            raise DataError(
+                "This model reads single texts, not pairs."
+                if pairs
+                else "This model reads pairs. Pass a table with both texts, --pair TEXT, or in "
+                "Python a dict of text and pair."
+            )
+        cutter = Windows(self.bundle.tokenizer, self.window, bool(pairs))
+        work = sum(map(len, [*texts, *(pairs or ())])) / 2 * network.config.layers
+        tuned = self.runtime.repays_tuning(work * network.config.layer_weights / 10)
+        for first in range(0, len(texts), _TEXTS_AT_ONCE):
+            part = slice(first, first + _TEXTS_AT_ONCE)
+            documents = Documents.encode(cutter, texts[part], pairs and pairs[part])
+            with self.runtime.active(), network.evaluating(), kernels.tuned(tuned):
+                logits = outputs(network, documents, self.runtime, quickest=True)
+            yield odds(logits, self.kind)
+
+    def results(self, rows: np.ndarray) -> Iterator[Classification]:
+        if self.kind == "number":
+            yield from (Classification(value=value) for value in rows[:, 0].tolist())
+            return
+        for row, reached in zip(rows, rows >= self.thresholds, strict=True):
+            order = (-row).argsort(kind="stable")
+            names = [self.labels[index] for index in order.tolist()]
+            scores = dict(zip(names, row[order].tolist(), strict=True))
+            result = Classification(names[0], scores[names[0]], scores)
+            if self.kind == "multi":
+                result.labels = [self.labels[index] for index in order[reached[order]].tolist()]
+            yield result

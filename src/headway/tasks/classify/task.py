@@ -1,0 +1,276 @@
+"""Training and scoring a classifier."""
+
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headway.checkpoint.folder import Bundle
+from headway.checkpoint.stored import Stored
+from headway.config import Config
+from headway.data.documents import DocumentBatch, Documents
+from headway.data.inputs import Inputs
+from headway.data.labelled import Labelled, read_labelled
+from headway.data.split import hold_out
+from headway.errors import OptionError
+from headway.nn import Transformer
+from headway.options import Data, DecodingOptions, LabelOptions, OutputOptions, TrainOptions, flag
+from headway.runtime import Runtime
+from headway.tasks import sizing
+from headway.tasks.base import Plan, Scores
+from headway.tasks.classify import bases, fitting
+from headway.tasks.classify.examples import Examples, class_weights, number_scale
+from headway.tasks.classify.labels import check_learnable, listed, places_among, targets_for
+from headway.tasks.classify.metrics import HIGHER_IS_BETTER, METRICS, measure
+from headway.tasks.classify.predict import (
+    Classifier,
+    by_document,
+    check_can_classify,
+    odds,
+    outputs,
+)
+from headway.tasks.classify.recipe import plan_recipe
+from headway.tasks.results import Unusable, around_faults, write_results
+from headway.text.windows import Windows
+
+_FIRST_FIT_ROWS, _FIRST_FIT_TOKENS = int(os.environ.get("LP", 3000)), 50_000
+
+
+class Classify:
+    name = "classify"
+    higher_is_better = HIGHER_IS_BETTER
+    calibrates = True
+
+    def read(
+        self, data: Data, options: LabelOptions, like: dict[str, Any] | None = None
+    ) -> Labelled:
+        group = options.group if isinstance(options, TrainOptions) else None
+        return read_labelled(data, options, like, group)
+
+    def prepare(
+        self,
+        sources: dict[str, Labelled],
+        options: TrainOptions,
+        folder: Path,
+        operations_left: Callable[[], float],
+        runtime: Runtime,
+    ) -> Plan:
+        data = sources["train"]
+        check_learnable(data)
+        if options.best_by not in (None, *METRICS[data.kind]):
+            raise OptionError(f"Here --best-by must be one of {', '.join(METRICS[data.kind])}.")
+        rows = _split(sources, options)
+        start = bases.choose(data, rows["train"][0], options, operations_left(), runtime)
+
+        cutter = Windows(start.tokenizer, start.window, data.pairs is not None)
+        targets = rows["train"][2]
+        weights = class_weights(targets, data.kind, start.config.num_labels)
+        scale = number_scale(targets, data.kind, start.config.has_bias("labels"))
+        splits = {}
+        for name, (texts, pairs, targets) in rows.items():
+            documents = vars(Documents.encode(cutter, texts, pairs))
+            splits[name] = Examples(**documents, targets=targets, weights=weights, scale=scale)
+            splits[name].save(folder / name)
+        recipe = plan_recipe(
+            options, start, splits["train"], splits.get("valid"), operations_left()
+        )
+        _describe(data, splits, start.window, options, runtime)
+        seen = recipe.expected_steps * recipe.batch_size / len(splits["train"])
+        if seen < 0.9 and not (options.steps or options.epochs):
+            runtime.note(
+                f"The budget covers {seen:.0%} of the rows. --epochs 1 trains on them all."
+            )
+
+        info: dict[str, Any] = {"labels": data.labels or ["value"], "window": start.window}
+        if start.stored:
+            info["base"] = start.stored.name
+        summary = data.summary | {"split": {name: len(each) for name, each in splits.items()}}
+        location = start.stored.location if start.stored else None
+        return Plan(start.config, start.tokenizer, recipe, summary, {}, location, info)
+
+    def examples(self, folder: Path, split: str, plan: Plan) -> Examples | None:
+        return Examples.load(folder / split) if (folder / split).exists() else None
+
+    def start(self, plan: Plan, train: Examples, runtime: Runtime, resuming: bool) -> Bundle:
+        if plan.base is None:
+            network = sizing.initial_network(plan.config).to(runtime.device)
+            return Bundle(network, plan.tokenizer, {}, {})
+        stored = Stored(plan.base, quiet=runtime.quiet)
+        network = stored.network(plan.config, new_head=True).to(runtime.device)
+        if not resuming and not _inherit_head(network, stored, plan, train, runtime):
+            _fit_head(network, train, plan, runtime)
+        if network.encoder and runtime.device.type == "cpu":
+            network.encoder.embedding.sparse = True  # a step meets few of a vocabulary's tokens
+        return Bundle(network, plan.tokenizer, {}, {}, settings=stored.settings)
+
+    def loss(self, network: Transformer, batch: DocumentBatch, examples: Examples) -> Tensor:
+        return examples.loss(network.head, by_document(network, batch, network.head), batch.chosen)
+
+    def score(self, network: Transformer, examples: Examples, runtime: Runtime) -> Scores:
+        names = [str(number) for number in range(network.config.num_labels)]
+        return _calibrated(network, examples, names, runtime)[2]
+
+    def conclude(self, bundle: Bundle, splits: dict[str, Examples], runtime: Runtime) -> None:
+        network, info, kind = bundle.network, bundle.info, bundle.network.config.label_kind
+        affine, thresholds = splits["train"].to_units, np.full(len(info["labels"]), 0.5)
+        if valid := splits.get("valid"):
+            affine, thresholds, scores = _calibrated(network, valid, info["labels"], runtime)
+            info["metrics"]["validation"] = scores
+        affine.fold_into(network.head)
+        if kind == "multi":
+            info["thresholds"] = thresholds.tolist()
+        if test := splits.get("test"):
+            found = odds(outputs(network, test, runtime), kind)
+            info["metrics"]["test"] = measure(found, test.targets, kind, thresholds, info["labels"])
+        for stack in network.stacks:
+            stack.embedding.sparse = False
+
+    def check_model(self, config: Config) -> None:
+        check_can_classify(config)
+
+    def predict(
+        self, bundle: Bundle, inputs: Inputs, options: DecodingOptions, runtime: Runtime
+    ) -> Iterator[Any]:
+        for name in options.given():
+            raise OptionError(f"{flag(name)} has no use in classify.")
+        faults = inputs.faults
+        for column, what in (inputs.texts, "text"), (inputs.pairs or [], "second text"):
+            blank = (row for row, text in enumerate(column) if not text.strip())
+            faults = dict.fromkeys(blank, f"the {what} is blank") | faults
+        rows = [row for row in range(len(inputs.texts)) if row not in faults]
+        texts, pairs = _taken(inputs.texts, inputs.pairs, rows)
+        return around_faults(
+            len(inputs.texts), faults, Classifier(bundle, runtime).each(texts, pairs)
+        )
+
+    def evaluate(
+        self,
+        bundle: Bundle,
+        data: Data,
+        options: LabelOptions,
+        output: OutputOptions,
+        runtime: Runtime,
+    ) -> dict[str, Any]:
+        model = Classifier(bundle, runtime)
+        if options.kind not in (None, model.kind):
+            raise OptionError(f"This model's --kind is {model.kind}, not {options.kind}.")
+        source = self.read(data, options, model.like)
+        for line in source.notes:
+            runtime.note(line)
+        published = "format_version" not in bundle.info and "sha256" not in bundle.info
+        targets = targets_for(source, model.labels, "the model", by_id=published)
+        found = np.concatenate(list(model.odds(source.texts, source.pairs)))
+        if output.output:
+            faults = {each["row"]: each["reason"] for each in source.skipped}
+            results: list[Any] = [
+                Unusable(faults.get(n, "the row is empty")) for n in source.table.numbers
+            ]
+            for place, result in zip(source.places, model.results(found), strict=True):
+                results[place] = result
+            write_results(source.table, results, output)
+        scores = measure(found, targets, model.kind, model.thresholds, model.labels)
+        return {"examples": len(targets), "skipped": len(source.skipped), **scores}
+
+
+Rows = tuple[list[str], list[str] | None, np.ndarray]
+
+
+def _split(sources: dict[str, Labelled], options: TrainOptions) -> dict[str, Rows]:
+    """Each split's texts, second texts and targets."""
+    data = sources["train"]
+    splits = {}
+    for name, each in sources.items():
+        if (each.pairs is None) != (data.pairs is None):
+            raise OptionError(f"--{name} and the training data must both be pairs, or neither.")
+        splits[name] = each.texts, each.pairs, targets_for(each, data.labels, "the training data")
+    fraction = 0.0 if "valid" in sources else options.valid_fraction
+    if fraction is None:
+        fraction = _default_fraction(len(data.texts), data.kind)
+    if fraction and (held := hold_out(data, fraction, options.seed or 0)).any():
+        for name, places in ("train", np.flatnonzero(~held)), ("valid", np.flatnonzero(held)):
+            splits[name] = *_taken(data.texts, data.pairs, places.tolist()), data.targets[places]
+    return splits
+
+
+def _taken(
+    texts: list[str], pairs: list[str] | None, rows: list[int]
+) -> tuple[list[str], list[str] | None]:
+    return [texts[row] for row in rows], pairs and [pairs[row] for row in rows]
+
+
+def _default_fraction(rows: int, kind: str) -> float:
+    """Enough to calibrate on and no more. Several labels each need a threshold too."""
+    wanted = 1000 if kind == "multi" else 500
+    return min(0.125, max(wanted / rows, 0.02), 10 * wanted / rows)
+
+
+def _inherit_head(
+    network: Transformer, stored: Stored, plan: Plan, train: Examples, runtime: Runtime
+) -> bool:
+    """Take each label's weights from a base that already knows them all."""
+    before, kind, names = stored.config, plan.config.label_kind, plan.info["labels"]
+    if before.head != "labels":
+        return False
+    known = stored.info["labels"]
+    places = [0] if kind == "number" else places_among(names, known)
+    if before.label_kind != kind or None in places:
+        runtime.note(f"The base's labels, {listed(known)}, give way to the data's.")
+        return False
+    old = stored.network().head.projection
+    network.head.projection.load_state_dict({k: x[places] for k, x in old.state_dict().items()})
+    spread, centre = train.scale.tolist()
+    fitting.Affine(1 / spread, -centre / spread).fold_into(network.head)
+    return True
+
+
+def _fit_head(network: Transformer, train: Examples, plan: Plan, runtime: Runtime) -> None:
+    if not _FIRST_FIT_ROWS:
+        return
+    recipe = plan.recipe
+    affordable = min(_FIRST_FIT_ROWS, recipe.expected_steps * recipe.batch_size // 4 + 2)
+    chosen = np.random.default_rng(recipe.seed).permutation(len(train))[:affordable]
+    chosen = chosen[: max(2, train.lengths(chosen).cumsum().searchsorted(_FIRST_FIT_TOKENS))]
+    features = outputs(network, train, runtime, chosen, network.head.features).float()
+    fitting.fit_projection(network.head, features, lambda x: train.loss(network.head, x, chosen))
+
+
+def _calibrated(
+    network: Transformer, valid: Examples, labels: list[str], runtime: Runtime
+) -> tuple[fitting.Affine, np.ndarray, dict[str, Any]]:
+    """The calibration and thresholds that suit the validation data, and its scores under them."""
+    config, logits = network.config, outputs(network, valid, runtime)
+    kind, affine, thresholds = config.label_kind, valid.to_units, np.array(0.5)
+    if kind != "number" and logits.isfinite().all():
+        targets = torch.from_numpy(valid.targets)
+        affine = fitting.calibrate(logits, targets, kind, config.has_bias("labels"))
+    found = odds(affine(logits), kind)
+    if kind == "multi":
+        thresholds = fitting.fit_thresholds(found, valid.targets)
+    return affine, thresholds, measure(found, valid.targets, kind, thresholds, labels)
+
+
+def _describe(
+    data: Labelled,
+    splits: dict[str, Examples],
+    window: int,
+    options: TrainOptions,
+    runtime: Runtime,
+) -> None:
+    counts = ", ".join(f"{len(each):,} {name}" for name, each in splits.items())
+    count = len(data.labels)
+    answers = {"single": f"one of {count:,} labels", "multi": f"any of {count:,} labels"}
+    columns = data.columns
+    inputs = " and ".join(map(repr, [*columns["text"], *filter(None, [columns["pair"]])]))
+    target = f" in {columns['target']!r}" if columns["target"] else ""
+    runtime.note(f"Data: {inputs} to {answers.get(data.kind, 'a number')}{target}; rows: {counts}")
+    if long := int((np.diff(splits["train"].firsts) > 1).sum()):
+        runtime.note(f"{long:,} texts are longer than {window} tokens, and are read in windows.")
+    if "valid" not in splits:
+        why = "as asked" if options.valid_fraction == 0 else "as the data is too small to split"
+        runtime.note(
+            f"Nothing was held out, {why}: no validation is scored, and nothing is calibrated."
+        )
