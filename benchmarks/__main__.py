@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import decoding, finetuning, memory, pretraining
+from benchmarks import bases, decoding, finetuning, memory, pretraining
 
 SUITES = {
     "speed": {
@@ -22,6 +22,7 @@ SUITES = {
         "banking77": finetuning.banking,
         "sst2": finetuning.published_sst2,
         **finetuning.DEFAULT_ROWS,
+        "bases": bases.compare,
     },
 }
 

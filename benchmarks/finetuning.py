@@ -20,7 +20,7 @@ def training_speed(data: Path, folder: Path) -> None:
     tokenizer = Stored(DISTILBERT).tokenizer
     compile_kernels()
     for name, (steps, fewer, *targets) in _SLICES.items():
-        rows = _shuffled(data / name / "train.csv")[: steps * _BATCH]
+        rows = shuffled(data / name / "train.csv")[: steps * _BATCH]
         encoded = tokenizer.core.encode_batch([text for text, _ in rows], add_special_tokens=False)
         # The Trainer reads only a text's first 512 tokens, so neither side is given more.
         rows = [(x[: e.offsets[:509][-1][1]], y) for (x, y), e in zip(rows, encoded, strict=True)]
@@ -42,7 +42,7 @@ def training_speed(data: Path, folder: Path) -> None:
 
 def banking(data: Path, folder: Path) -> None:
     compile_kernels()
-    rows = _shuffled(data / "banking77/train.csv")
+    rows = shuffled(data / "banking77/train.csv")
     rate, _ = _trainer(_write(folder / "slice.csv", rows[: 100 * _BATCH]), tuned=True)
     theirs = 5 * len(rows) / rate
     report("tuned Trainer, 5 epochs, from 100 steps", f"{theirs:6.0f} s")
@@ -110,7 +110,7 @@ def _figures(rate: float, tokens: float, peak: int) -> str:
     return f"{rate:6.1f} examples/s  {rate * tokens:5,.0f} tokens/s  {peak / 1e9:5.2f} GB"
 
 
-def _shuffled(path: Path) -> list:
+def shuffled(path: Path) -> list:
     with path.open(newline="", encoding="utf-8") as file:
         rows = list(csv.reader(file))[1:]
     random.Random(0).shuffle(rows)

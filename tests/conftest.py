@@ -1,4 +1,5 @@
 import random
+from functools import cache
 from pydoc_data.topics import topics
 
 import pytest
@@ -19,6 +20,22 @@ def seeded_and_elsewhere(tmp_path, monkeypatch):
     torch.manual_seed(0)
     random.seed(0)
     monkeypatch.chdir(tmp_path)
+
+
+@cache
+def hub_failure():
+    import huggingface_hub
+
+    try:
+        huggingface_hub.model_info("bert-base-uncased", timeout=10)
+    except Exception as error:
+        return f"the hub cannot be reached: {error}"
+    return None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("hub") and hub_failure():
+        pytest.skip(hub_failure())
 
 
 @pytest.fixture(scope="session")

@@ -270,7 +270,7 @@ def test_mistakes_are_refused_before_training(bert, options, message):
     assert not list(Path().iterdir())
 
 
-def test_the_default_base_follows_the_language_and_the_budget(bert, monkeypatch):
+def test_the_default_base_follows_the_language_the_data_and_the_budget(bert, monkeypatch):
     from headway.tasks.classify import bases
 
     asked, stored = [], bases.Stored
@@ -278,11 +278,12 @@ def test_the_default_base_follows_the_language_and_the_budget(bert, monkeypatch)
     monkeypatch.setattr(Runtime, "training_rate", lambda *arguments: 1e9)
     english = ["My card has not arrived yet", "What a wonderful day at the beach"]
     german = ["Meine Karte ist noch nicht angekommen", "Was für ein schöner Tag am Strand"]
-    for texts, minutes in (english, None), (german, None), (english, 0.01):
-        rows = [{"text": f"{texts[n % 2]} {n}", "label": n % 2} for n in range(20)]
+    cases = (english, 1000, None), (german, 1000, None), (english, 1000, 0.01), (english, 50, None)
+    for texts, count, minutes in cases:
+        rows = [{"text": f"{texts[n % 2]} {n}", "label": n % 2} for n in range(count)]
         train(rows, None, steps=1, minutes=minutes, overwrite=True)
-    assert ["xlm" in name for name in asked] == [False, True, False]
-    assert ["MiniLM" in name for name in asked] == [False, False, True]
+    assert ["xlm" in name for name in asked] == [False, True, False, False]
+    assert ["MiniLM" in name for name in asked] == [False, False, True, True]
 
 
 @pytest.mark.hub

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import huggingface_hub
 import pytest
 import torch
 from checkpoints import (
@@ -29,14 +28,6 @@ LONG = "The committee met on Tuesday, and nobody could agree on what had been de
 
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
-
-
-@pytest.fixture(scope="module", autouse=True)
-def reachable_hub():
-    try:
-        huggingface_hub.model_info(SST2, timeout=10)
-    except Exception as error:
-        pytest.skip(f"the hub cannot be reached: {error}")
 
 
 @pytest.mark.parametrize(

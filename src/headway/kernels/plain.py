@@ -94,11 +94,12 @@ class AdamStep(NamedTuple):
 
 def adam(slots: list[AdamSlot], step: AdamStep) -> None:
     """One step, in place. The gradients may be overwritten."""
+    means, variances = [x.mean.float() for x in slots], [x.variance.float() for x in slots]
     torch_adam(
         [slot.weight for slot in slots],
         [slot.grad.float().mul_(step.grad_scale) for slot in slots],
-        [slot.mean for slot in slots],
-        [slot.variance for slot in slots],
+        means,
+        variances,
         [],
         [slot.step for slot in slots],
         lr=step.lr,
@@ -111,6 +112,8 @@ def adam(slots: list[AdamSlot], step: AdamStep) -> None:
         amsgrad=False,
         maximize=False,
     )
-    for slot in slots:
+    for slot, mean, variance in zip(slots, means, variances, strict=True):
+        slot.mean.copy_(mean)  # nothing to do, unless they are kept in bf16
+        slot.variance.copy_(variance)
         if slot.copy is not None:
             slot.copy.copy_(slot.weight)

@@ -42,11 +42,11 @@ class LabelHead(nn.Module):
         with torch.autocast(pooled.device.type, enabled=False):
             return self.projection(self.features(pooled.to(self.projection.weight.dtype)))
 
-    def loss(self, logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
-        """Each sequence's loss. Labels are class numbers, rows of 0 and 1, or the right values."""
+    def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """The mean loss. Labels are class numbers, rows of 0 and 1, or the right values."""
         if self.config.label_kind == "single":
-            return F.cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)
-        measure = (
-            F.mse_loss if self.config.label_kind == "number" else F.binary_cross_entropy_with_logits
-        )
-        return measure(logits, labels.to(logits.dtype).view_as(logits), reduction="none").mean(-1)
+            return F.cross_entropy(logits, labels)
+        labels = labels.to(logits.dtype).view_as(logits)
+        if self.config.label_kind == "multi":
+            return F.binary_cross_entropy_with_logits(logits, labels)
+        return F.mse_loss(logits, labels)

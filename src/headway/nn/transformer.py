@@ -94,7 +94,7 @@ class Transformer(nn.Module):
             if labels is None:
                 return Output(logits)
             labels = torch.as_tensor(labels, device=logits.device)
-            return Output(logits, self.head.loss(logits, labels).mean())
+            return Output(logits, self.head.loss(logits, labels))
 
         logits = self.head(self.hidden_states(tokens, mask, **inputs))
         if labels is None:

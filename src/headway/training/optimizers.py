@@ -59,15 +59,18 @@ class Optimizer:
         self.muon_groups: dict[tuple[int, int], list[str]] = defaultdict(list)  # by shape
         self.adam_groups: dict[tuple[bool, float], list[str]] = defaultdict(list)  # decay, rate
         for name, weight in self.weights.items():
-            self.state[f"{name}.mean"] = _zeros_like(weight)
-            if kind == "muon" and weight.dim() == 2 and ".layers." in name:
+            is_matrix = weight.dim() == 2 and ".layers." in name
+            # Each step moves Adam's means by 5% or more, which bf16 can follow in half the memory.
+            moments = dtype if is_matrix and kind != "muon" else weight.dtype
+            self.state[f"{name}.mean"] = _zeros_like(weight, moments)
+            if kind == "muon" and is_matrix:
                 rows, columns = weight.shape
                 stacked = 3 if name.endswith("qkv.weight") and rows == 3 * columns else 1
                 self.muon_groups[rows // stacked, columns].append(name)
             else:
                 rate = head_rate if name.startswith("head.projection.") else 1.0
                 self.adam_groups[weight.dim() > 1, rate].append(name)
-                self.state[f"{name}.variance"] = _zeros_like(weight)
+                self.state[f"{name}.variance"] = _zeros_like(weight, moments)
                 self.state[f"{name}.step"] = weight.new_zeros(())
 
     @contextmanager
@@ -139,9 +142,9 @@ class Optimizer:
                 weight[rows], mean[rows], variance[rows] = part.weight, part.mean, part.variance
 
 
-def _zeros_like(weight: Tensor) -> Tensor:
+def _zeros_like(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """Fresh pages take no memory until they are written, and most of a vocabulary's never are."""
     if not weight.is_cpu:
-        return torch.zeros_like(weight)
-    pages = mmap.mmap(-1, weight.nbytes, access=mmap.ACCESS_COPY)
-    return torch.frombuffer(pages, dtype=weight.dtype).view(weight.shape)
+        return torch.zeros_like(weight, dtype=dtype)
+    pages = mmap.mmap(-1, weight.numel() * dtype.itemsize, access=mmap.ACCESS_COPY)
+    return torch.frombuffer(pages, dtype=dtype).view(weight.shape)

@@ -13,16 +13,17 @@ from headway.text.language import is_english
 from headway.text.learn import frame_texts, learn_tokenizer
 from headway.text.tokenizer import Tokenizer
 
-# By whether the text is English: the default, then one for budgets that it would not fit.
-# docs/performance.md has the comparison.
+# By whether the text is English: the large default, then the small one, which learns more from few
+# examples and in little time. docs/performance.md has the comparison.
 _DEFAULTS = {
-    True: ("FacebookAI/roberta-base", "sentence-transformers/all-MiniLM-L6-v2"),
+    True: ("FacebookAI/roberta-base", "sentence-transformers/all-MiniLM-L12-v2"),
     False: (
         "FacebookAI/xlm-roberta-base",
         "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
     ),
 }
 _OPERATIONS_A_CHARACTER = 9e7  # of training the larger default, roughly
+_MANY_ROWS, _MANY_A_LABEL = 1000, 200
 MOST_OPERATIONS = 1e15  # without a budget: about half an hour of a laptop
 _LONGEST_WINDOW = 2048  # by default; a window's activations must all be in memory
 
@@ -69,9 +70,11 @@ def choose(
     if name is None:
         english = is_english(texts)
         affordable = operations_left if options.minutes else MOST_OPERATIONS
-        quick = size * _OPERATIONS_A_CHARACTER > affordable
-        name = _DEFAULTS[english][quick]
-        why = f", the {'quick ' * quick}default for {'English' if english else 'other languages'}"
+        few = len(data.texts) < max(_MANY_ROWS, _MANY_A_LABEL * len(data.labels))
+        small = few or size * _OPERATIONS_A_CHARACTER > affordable
+        name = _DEFAULTS[english][small]
+        language = "English" if english else "other languages"
+        why = f", the {'small' if small else 'large'} default for {language}"
     stored = Stored(name, quiet=runtime.quiet)
     config = stored.classifier_config(max(1, len(data.labels)), data.kind)
     if (options.context_length or 0) > config.max_len:

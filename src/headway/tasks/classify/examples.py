@@ -1,6 +1,5 @@
 """Documents with their right answers, as a run keeps them on disk."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -9,14 +8,12 @@ import numpy as np
 import torch
 from safetensors.numpy import load_file, save
 from torch import Tensor
+from torch.nn import functional as F
 
 from headway.data.documents import Documents
-from headway.nn.heads import LabelHead
 from headway.tasks.classify.fitting import Affine
 
-_SMOOTHING = float(os.environ.get("LS", 0.1))
-_BAL = float(os.environ.get("BAL", 0.5))
-_POS = float(os.environ.get("POS", 0.0))
+_SMOOTHING = 0.1  # calibration makes the scores sharp again
 
 
 @dataclass
@@ -34,33 +31,34 @@ class Examples(Documents):
 
     @property
     def to_units(self) -> Affine:
+        """From what the network learns to numbers, or to odds without the labels' weights."""
+        if self.targets.ndim == 2:
+            return Affine(1.0, -torch.from_numpy(self.weights).log())
         return Affine(*self.scale.tolist())
 
-    def loss(self, head: LabelHead, logits: Tensor, chosen: np.ndarray) -> Tensor:
-        targets, kind = self.targets[chosen], head.config.label_kind
-        if kind == "number":
-            targets = ((targets - self.scale[1]) / self.scale[0]).astype(np.float32)
-        if kind == "multi":
-            return torch.nn.functional.binary_cross_entropy_with_logits(
-                logits,
-                torch.from_numpy(targets).to(logits),
-                pos_weight=torch.from_numpy(self.weights),
-                reduction="sum",
-            )
-        losses = head.loss(logits, torch.from_numpy(targets).to(logits.device), _SMOOTHING)
+    def loss(self, logits: Tensor, chosen: np.ndarray, kind: str) -> Tensor:
+        """Summed over the chosen examples."""
+        targets, weights = self.targets[chosen], torch.from_numpy(self.weights).to(logits)
         if kind == "single":
-            return losses @ torch.from_numpy(self.weights[targets]).to(losses)
-        return losses.sum() * logits.shape[1]
+            classes = torch.from_numpy(targets).to(logits.device)
+            losses = F.cross_entropy(logits, classes, reduction="none", label_smoothing=_SMOOTHING)
+            return losses @ weights[classes]
+        wanted = torch.from_numpy((targets - self.scale[1]) / self.scale[0]).to(logits)
+        if kind == "number":
+            return F.mse_loss(logits[:, 0], wanted, reduction="sum")
+        return F.binary_cross_entropy_with_logits(
+            logits, wanted, pos_weight=weights, reduction="sum"
+        )
 
 
-def class_weights(targets: np.ndarray, kind: str, classes: int) -> np.ndarray:
+def class_weights(targets: np.ndarray, kind: str, classes: int, has_bias: bool) -> np.ndarray:
     """A class four times as rare counts double. Full balance would make the scores untrue."""
-    if kind == "multi":
-        p = (targets.sum(0) + 1) / (len(targets) + 2)
-        return (((1 - p) / p) ** _POS).astype(np.float32)
+    if kind == "multi" and has_bias:  # the bias takes the weights out again
+        share = (targets.sum(0) + 1) / (len(targets) + 2)
+        return np.sqrt((1 - share) / share).astype(np.float32)
     if kind != "single":
         return np.ones(classes, np.float32)
-    weights = np.bincount(targets, minlength=classes).clip(1) ** -_BAL
+    weights = np.bincount(targets, minlength=classes).clip(1) ** -0.5
     return (weights / weights[targets].mean()).astype(np.float32)
 
 

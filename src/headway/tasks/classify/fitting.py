@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from headway.nn.heads import LabelHead
 
 _LEAST_SPREAD = 0.1
+_PENALTY = 0.1  # on the first head's squared weights, for each feature
 
 
 def minimize(loss: Callable[..., Tensor], *starts: Tensor) -> list[Tensor]:
@@ -45,7 +46,7 @@ def fit_projection(head: LabelHead, features: Tensor, loss: Callable[[Tensor], T
     # Where features hardly differ, weights that tell them apart would magnify the first steps.
     spread = (features - features.mean(0)).std().clamp(min=_LEAST_SPREAD)
     x = (features - centre) / spread
-    penalty = PENALTY * x.shape[1]
+    penalty = _PENALTY * x.shape[1]
 
     def objective(weight: Tensor, bias: Tensor) -> Tensor:
         total = loss(F.linear(x, weight, bias * has_bias))
@@ -56,11 +57,6 @@ def fit_projection(head: LabelHead, features: Tensor, loss: Callable[[Tensor], T
     projection.weight.copy_(weight / spread)
     if has_bias:
         projection.bias.copy_(bias - weight @ centre / spread)
-
-
-import os
-
-PENALTY = float(os.environ.get("PEN", 0.1))
 
 
 class Affine(NamedTuple):

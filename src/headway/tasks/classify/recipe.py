@@ -12,7 +12,7 @@ from headway.tasks.classify.bases import MOST_OPERATIONS, Start
 from headway.tasks.classify.metrics import METRICS
 from headway.tasks.recipe import given, step_limit
 
-HM = 10
+_REPEATING_OPERATIONS = 3.5e14  # past this, about ten minutes, a second epoch is not worth it
 _STEP_TOKENS = 4096  # at most, unless that leaves under eight examples
 
 
@@ -38,7 +38,8 @@ def plan_recipe(
     if options.minutes:
         epochs *= 2
     else:
-        epochs = min(epochs, MOST_OPERATIONS / (cost * train.tokens))
+        each = cost * train.tokens
+        epochs = min(epochs, max(1, _REPEATING_OPERATIONS / each), MOST_OPERATIONS / each)
     steps = expected = step_limit(options, an_epoch) or math.ceil(epochs * an_epoch)
     if options.minutes:
         expected = min(steps, math.ceil(operations_left / (cost * example * batch_size)))
@@ -67,7 +68,7 @@ def plan_recipe(
         seed=options.seed or 0,
         freeze=freeze,
         lora=options.lora or 0,
-        head_rate=HM if pretrained and not options.lora else 1.0,
+        head_rate=10.0 if pretrained and not options.lora else 1.0,
     )
 
 

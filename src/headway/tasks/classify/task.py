@@ -1,6 +1,5 @@
 """Training and scoring a classifier."""
 
-import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -24,7 +23,8 @@ from headway.tasks import sizing
 from headway.tasks.base import Plan, Scores
 from headway.tasks.classify import bases, fitting
 from headway.tasks.classify.examples import Examples, class_weights, number_scale
-from headway.tasks.classify.labels import check_learnable, listed, places_among, targets_for
+from headway.tasks.classify.head import start_head
+from headway.tasks.classify.labels import check_learnable, targets_for
 from headway.tasks.classify.metrics import HIGHER_IS_BETTER, METRICS, measure
 from headway.tasks.classify.predict import (
     Classifier,
@@ -36,8 +36,6 @@ from headway.tasks.classify.predict import (
 from headway.tasks.classify.recipe import plan_recipe
 from headway.tasks.results import Unusable, around_faults, write_results
 from headway.text.windows import Windows
-
-_FIRST_FIT_ROWS, _FIRST_FIT_TOKENS = int(os.environ.get("LP", 3000)), 50_000
 
 
 class Classify:
@@ -68,8 +66,9 @@ class Classify:
 
         cutter = Windows(start.tokenizer, start.window, data.pairs is not None)
         targets = rows["train"][2]
-        weights = class_weights(targets, data.kind, start.config.num_labels)
-        scale = number_scale(targets, data.kind, start.config.has_bias("labels"))
+        has_bias = start.config.has_bias("labels")
+        weights = class_weights(targets, data.kind, start.config.num_labels, has_bias)
+        scale = number_scale(targets, data.kind, has_bias)
         splits = {}
         for name, (texts, pairs, targets) in rows.items():
             documents = vars(Documents.encode(cutter, texts, pairs))
@@ -101,14 +100,15 @@ class Classify:
             return Bundle(network, plan.tokenizer, {}, {})
         stored = Stored(plan.base, quiet=runtime.quiet)
         network = stored.network(plan.config, new_head=True).to(runtime.device)
-        if not resuming and not _inherit_head(network, stored, plan, train, runtime):
-            _fit_head(network, train, plan, runtime)
+        if not resuming:
+            start_head(network, stored, plan, train, runtime)
         if network.encoder and runtime.device.type == "cpu":
             network.encoder.embedding.sparse = True  # a step meets few of a vocabulary's tokens
         return Bundle(network, plan.tokenizer, {}, {}, settings=stored.settings)
 
     def loss(self, network: Transformer, batch: DocumentBatch, examples: Examples) -> Tensor:
-        return examples.loss(network.head, by_document(network, batch, network.head), batch.chosen)
+        logits = by_document(network, batch, network.head)
+        return examples.loss(logits, batch.chosen, network.config.label_kind)
 
     def score(self, network: Transformer, examples: Examples, runtime: Runtime) -> Scores:
         names = [str(number) for number in range(network.config.num_labels)]
@@ -208,36 +208,6 @@ def _default_fraction(rows: int, kind: str) -> float:
     return min(0.125, max(wanted / rows, 0.02), 10 * wanted / rows)
 
 
-def _inherit_head(
-    network: Transformer, stored: Stored, plan: Plan, train: Examples, runtime: Runtime
-) -> bool:
-    """Take each label's weights from a base that already knows them all."""
-    before, kind, names = stored.config, plan.config.label_kind, plan.info["labels"]
-    if before.head != "labels":
-        return False
-    known = stored.info["labels"]
-    places = [0] if kind == "number" else places_among(names, known)
-    if before.label_kind != kind or None in places:
-        runtime.note(f"The base's labels, {listed(known)}, give way to the data's.")
-        return False
-    old = stored.network().head.projection
-    network.head.projection.load_state_dict({k: x[places] for k, x in old.state_dict().items()})
-    spread, centre = train.scale.tolist()
-    fitting.Affine(1 / spread, -centre / spread).fold_into(network.head)
-    return True
-
-
-def _fit_head(network: Transformer, train: Examples, plan: Plan, runtime: Runtime) -> None:
-    if not _FIRST_FIT_ROWS:
-        return
-    recipe = plan.recipe
-    affordable = min(_FIRST_FIT_ROWS, recipe.expected_steps * recipe.batch_size // 4 + 2)
-    chosen = np.random.default_rng(recipe.seed).permutation(len(train))[:affordable]
-    chosen = chosen[: max(2, train.lengths(chosen).cumsum().searchsorted(_FIRST_FIT_TOKENS))]
-    features = outputs(network, train, runtime, chosen, network.head.features).float()
-    fitting.fit_projection(network.head, features, lambda x: train.loss(network.head, x, chosen))
-
-
 def _calibrated(
     network: Transformer, valid: Examples, labels: list[str], runtime: Runtime
 ) -> tuple[fitting.Affine, np.ndarray, dict[str, Any]]:
@@ -246,7 +216,8 @@ def _calibrated(
     kind, affine, thresholds = config.label_kind, valid.to_units, np.array(0.5)
     if kind != "number" and logits.isfinite().all():
         targets = torch.from_numpy(valid.targets)
-        affine = fitting.calibrate(logits, targets, kind, config.has_bias("labels"))
+        fit = fitting.calibrate(affine(logits).float(), targets, kind, config.has_bias("labels"))
+        affine = fitting.Affine(fit.scale, fit.scale * affine.shift + fit.shift)
     found = odds(affine(logits), kind)
     if kind == "multi":
         thresholds = fitting.fit_thresholds(found, valid.targets)

@@ -1,0 +1,52 @@
+"""The head that fine-tuning starts with."""
+
+from functools import partial
+
+import numpy as np
+
+from headway.checkpoint.stored import Stored
+from headway.nn import Transformer
+from headway.runtime import Runtime
+from headway.tasks.base import Plan
+from headway.tasks.classify import fitting
+from headway.tasks.classify.examples import Examples
+from headway.tasks.classify.labels import listed, places_among
+from headway.tasks.classify.predict import outputs
+
+_FIRST_FIT_ROWS, _FIRST_FIT_TOKENS = 3000, 50_000
+
+
+def start_head(
+    network: Transformer, stored: Stored, plan: Plan, train: Examples, runtime: Runtime
+) -> None:
+    if not _inherit_head(network, stored, plan, train, runtime):
+        _fit_head(network, train, plan, runtime)
+
+
+def _inherit_head(
+    network: Transformer, stored: Stored, plan: Plan, train: Examples, runtime: Runtime
+) -> bool:
+    """Take each label's weights from a base that already knows them all."""
+    before, kind, names = stored.config, plan.config.label_kind, plan.info["labels"]
+    if before.head != "labels":
+        return False
+    known = stored.info["labels"]
+    places = [0] if kind == "number" else places_among(names, known)
+    if before.label_kind != kind or None in places:
+        runtime.note(f"The base's labels, {listed(known)}, give way to the data's.")
+        return False
+    old = stored.network().head.projection
+    network.head.projection.load_state_dict({k: x[places] for k, x in old.state_dict().items()})
+    scale, shift = train.to_units
+    fitting.Affine(1 / scale, -shift / scale).fold_into(network.head)
+    return True
+
+
+def _fit_head(network: Transformer, train: Examples, plan: Plan, runtime: Runtime) -> None:
+    recipe = plan.recipe
+    affordable = min(_FIRST_FIT_ROWS, recipe.expected_steps * recipe.batch_size // 4 + 2)
+    chosen = np.random.default_rng(recipe.seed).permutation(len(train))[:affordable]
+    chosen = chosen[: max(2, train.lengths(chosen).cumsum().searchsorted(_FIRST_FIT_TOKENS))]
+    features = outputs(network, train, runtime, chosen, network.head.features).float()
+    loss = partial(train.loss, chosen=chosen, kind=plan.config.label_kind)
+    fitting.fit_projection(network.head, features, loss)
