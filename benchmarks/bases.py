@@ -55,5 +55,6 @@ def compare(data: Path, folder: Path) -> None:
                 test=scored,
                 **options,
             )
-            figures = f"{time.perf_counter() - start:6.0f} s  {metric} {model.metrics['test'][metric]:.1f}"
+            seconds, score = time.perf_counter() - start, model.metrics["test"][metric]
+            figures = f"{seconds:6.0f} s  {metric} {score:.1f}"
             report(f"  {name}, {len(train):,} rows", figures)

@@ -5,6 +5,7 @@ import random
 from pathlib import Path
 
 import numpy as np
+import pandas
 import pytest
 import torch
 import transformers
@@ -110,7 +111,7 @@ def test_numbers_come_back_in_their_own_units(family, offset):
     assert value == pytest.approx(offset + 20, abs=5)
     (theirs,) = their_scores("model", TEXTS[:1])
     assert theirs["value"] == pytest.approx(value, rel=1e-4)
-    again = train(rows, "model", "again", steps=1, lr=1e-9)
+    again = train(rows, "model", "again", steps=1, lr=1e-9, valid_fraction=0)
     assert again.classify(TEXTS[0]).value == pytest.approx(value, rel=1e-4)
 
 
@@ -134,6 +135,43 @@ def test_a_rare_class_is_learned(bert):
     rows = [r for i, r in enumerate(reviews(800)) if r["label"] == "Negative" or i % 16 == 0]
     model = train(rows, bert, steps=150, freeze=0)
     assert model.evaluate("classify", reviews(100, seed=1))["macro_recall"] > 85
+
+
+def test_scores_are_true_odds_on_skewed_classes_unless_all_are_to_count_alike(bert):
+    draw, odds = random.Random(0), {"Positive": 0.3, "Negative": 0.02}
+    rows = [
+        {
+            "text": f"{row['text']} {n}",
+            "label": "rare" if draw.random() < odds[row["label"]] else "usual",
+        }
+        for n, row in enumerate(reviews(3000))
+    ]
+    great = [row["text"] for row in rows if "great" in row["text"]]
+    for best_by, wanted in (None, 0.3), ("macro_recall", 0.69):
+        model = train(
+            rows, bert, steps=200, freeze=0, valid_fraction=0.4, best_by=best_by, overwrite=True
+        )
+        found = np.mean([each.scores["rare"] for each in model.classify(great)])
+        assert found == pytest.approx(wanted, abs=0.06)
+
+
+def test_blank_and_missing_texts_get_no_label(classifier):
+    found = classifier.classify(pandas.DataFrame({"text": ["great", None, " "], "id": [1, 2, 3]}))
+    assert [(each.label, bool(each.error)) for each in found] == [
+        ("Positive", False),
+        *[(None, True)] * 2,
+    ]
+    with pytest.raises(headway.DataError, match="blank"):
+        classifier.classify("")
+
+
+def test_a_missing_part_of_the_text_is_refused(bert):
+    rows = [
+        {"title": "the name", "body": row["text"], "label": row["label"]} for row in reviews(20)
+    ]
+    model = train(rows, bert, text=["title", "body"], steps=1)
+    with pytest.raises(headway.DataError, match=r"no column .body"):
+        model.predict("classify", [{"title": "the name", "other": "is great"}])
 
 
 def test_freezing_and_lora_leave_the_rest_alone(bert):
@@ -187,10 +225,13 @@ def test_a_resumed_run_equals_an_unbroken_one(bert, monkeypatch, options):
             raise SystemError
         return step(self, lr)
 
+    texts, labels = zip(*(row.values() for row in reviews(80)), strict=True)
+    Path("in").mkdir()
+    Path("in/labels.txt").write_text("\n".join(labels))
     with monkeypatch.context() as patch, pytest.raises(SystemError):
         patch.setattr(loop.Trainer, "step", crashing)
-        train(reviews(80), bert, **options)
-    resumed = headway.train("classify", reviews(80), out="model", resume=True, quiet=True)
+        train(texts, bert, target="in/labels.txt", **options)
+    resumed = headway.train("classify", texts, out="model", resume=True, quiet=True)
     assert same_weights(resumed, unbroken)
 
 
@@ -249,6 +290,15 @@ def test_the_folder_quotes_no_row_and_no_path(bert, tmp_path):
     for path in Path("model").iterdir():
         for private in str(tmp_path.parent), rows[0]["text"]:
             assert private.encode() not in path.read_bytes(), path
+
+
+@pytest.mark.parametrize(("end", "examples"), [(".", 41), ("?", 40)])
+def test_a_first_row_with_a_label_of_its_own_is_never_published(bert, end, examples):
+    lines = [f"{row['text']},{row['label']}" for row in reviews(40)]
+    Path("bare.csv").write_text("\n".join([f"Did Jo call about her results{end},other", *lines]))
+    assert headway.check("classify", "bare.csv")["examples"] == examples
+    train("bare.csv", bert, steps=1)
+    assert "Jo call" not in Path("model/headway.json").read_text()
 
 
 @pytest.mark.parametrize(

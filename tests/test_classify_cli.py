@@ -55,6 +55,16 @@ def test_classifying_texts(classifier):
     assert [line.split()[0] for line in piped.splitlines()] == ["Positive", "(not", "Negative"]
 
 
+def test_a_table_on_standard_input_is_read_as_one(classifier):
+    piped = run("classify", classifier.folder, "--input", "-", input="id,text\n1,the great name\n")
+    assert [line.split()[0] for line in piped.stdout.splitlines()] == ["Positive"]
+
+
+def test_check_names_what_train_would_refuse():
+    Path("one.csv").write_text("text,label\nall is well,good\nfine by me,good\n")
+    assert "needs two labels" in run("check", "classify", "one.csv").stdout
+
+
 def test_output_has_a_row_for_every_input_row(classifier, table):
     run("classify", classifier.folder, "--input", table, "--output", "out.csv")
     rows = read("out.csv")

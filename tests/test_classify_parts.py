@@ -93,9 +93,17 @@ def test_number_metrics_equal_those_of_scipy(seed):
 def test_calibration_recovers_the_true_odds():
     true = 2 * torch.randn(5000, 3)
     drawn = torch.multinomial(true.softmax(-1), 1)[:, 0]
-    assert fitting.calibrate(4 * true, drawn, "single", True).scale == pytest.approx(0.25, rel=0.05)
+    weights = torch.tensor([2.0, 0, -1])
+    given = true / 2 + 0.7 * weights
+    fitted = fitting.calibrate(given, drawn, "single", weights)(given)
+    assert (fitted.softmax(-1) - true.softmax(-1)).abs().mean() < 0.02
     marks, given = torch.bernoulli(true.sigmoid()).bool(), true / 2 + torch.tensor([1, 0, -2])
-    assert (fitting.calibrate(given, marks, "multi", True)(given) - true).abs().mean() < 0.15
+    assert (fitting.calibrate(given, marks, "multi", weights)(given) - true).abs().mean() < 0.15
+
+
+def test_numbers_are_brought_to_the_right_scale():
+    outputs = np.random.default_rng(0).normal(size=2000)
+    assert fitting.fit_line(outputs, 0.8 * outputs + 0.3) == pytest.approx((0.8, 0.3), abs=0.01)
 
 
 def test_fitted_thresholds_are_near_the_best_for_unseen_data():

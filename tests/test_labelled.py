@@ -19,8 +19,8 @@ CELLS = {
 }
 
 
-def read(data, like=None, group=None, **options):
-    return read_labelled(data, LabelOptions(**options), like, group)
+def read(data, like=None, **options):
+    return read_labelled(data, LabelOptions(**options), like)
 
 
 def table(**columns):
@@ -107,8 +107,8 @@ def test_spellings_merge_into_the_commonest():
 @pytest.mark.parametrize("both", ["b | A|a", ["a", "b"], '["a", "b"]', "['a' 'b']", "['a', 'b']"])
 def test_several_labels(both):
     found = answers(both, "a", [], "", "|")
-    assert (found.kind, found.labels) == ("multi", ["a", "b"]) and len(found.skipped) == 2
-    assert found.targets.tolist() == [[True, True], [True, False], [False, False]]
+    assert (found.kind, found.labels) == ("multi", ["a", "b"]) and len(found.skipped) == 1
+    assert found.targets.tolist() == [[True, True], [True, False], *[[False, False]] * 2]
 
 
 def test_only_a_bar_or_a_list_means_several_labels():

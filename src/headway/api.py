@@ -17,7 +17,7 @@ from headway.data.labelled import label_key
 from headway.data.output import check_output
 from headway.data.text import checked_texts
 from headway.decoding.generation import Generation, Generator
-from headway.errors import ModelError, OptionError
+from headway.errors import DataError, ModelError, OptionError
 from headway.nn import Packed, Transformer
 from headway.options import (
     Data,
@@ -70,12 +70,17 @@ class Model:
     def classify(self, text: str | Mapping[str, str]) -> Classification: ...
     @overload
     def classify(self, text: Iterable[Any]) -> list[Classification]: ...
-    def classify(self, text: Any) -> Classification | list[Classification]:
+    def classify(self, text: Any, **unknown: Any) -> Classification | list[Classification]:
         """Label a text or a dict of its parts, or each of a list or frame of them."""
         self._check_trained()
+        for name in unknown:
+            raise OptionError(f"classify has no option {name!r}. For a pair, pass a dict.")
         classifier = Classifier(self._bundle, self._runtime)
         items = [text] if (one := _is_one(text)) else text
-        results = list(classifier.each(*parts_of(items, classifier.like)))
+        found = classifier.each(*parts_of(items, classifier.like), {})
+        results = [Classification(error=x.error) if isinstance(x, Unusable) else x for x in found]
+        if one and results[0].error:
+            raise DataError(f"There is nothing to classify: {results[0].error}.")
         return results[0] if one else results
 
     @overload
@@ -227,7 +232,12 @@ def _label_names(labels: object, kind: str) -> list[str]:
 def check(task: str, data: Data, **options: Any) -> dict[str, Any]:
     """How `train` would read `data`: what `headway check --json` prints."""
     source = task_named(task).read(data, LabelOptions.of(options))
-    return source.report() | {"notes": source.notes}
+    report = source.report() | {"notes": source.notes}
+    try:
+        task_named(task).check_data(source)
+    except DataError as error:
+        report["problem"] = str(error)
+    return report
 
 
 def train(task: str, data: Data, **options: Any) -> Model:

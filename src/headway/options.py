@@ -149,6 +149,7 @@ class LabelOptions(DataOptions):
         "One label a row, several, or a number. By default, as the answers look."
     )
     label_separator: str | None = option("What stands between several labels. By default, |.")
+    group: Column | None = option("A column whose equal values stay on one side of the split.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -185,7 +186,6 @@ class RunOptions(Options):
     valid: Data | None = option("Validation data. By default it is held out from DATA.")
     valid_fraction: float | None = option("Share held out; 0 trains on all.", least=0, below=1)
     valid_target: Column | None = option("As --target, for --valid.")
-    group: Column | None = option("A column whose equal values stay on one side of the split.")
     test: Data | None = option("Data to score once, at the end.")
     test_target: Column | None = option("As --target, for --test.")
     epochs: float | None = option("Budget, in passes over the data.", above=0, most=1_000_000)

@@ -28,6 +28,7 @@ class Table:
     faults: dict[int, str] = field(default_factory=dict)  # why a row is malformed, by index
     notes: list[str] = field(default_factory=list)
     has_header: bool = True
+    header_guessed: bool = False
     types: dict[int, Any] = field(default_factory=dict)  # Arrow's, by column, where known
 
     def column(self, index: int) -> list[str]:
@@ -37,6 +38,8 @@ class Table:
     def name_of(self, index: int) -> str:
         """What an option would call the column."""
         name = self.header[index]
+        if self.header_guessed and (len(name.split()) > 3 or len(name) > 30):
+            name = ""  # it may be a row of data after all, and names are published with a model
         return name if name.strip() and self.header.count(name) == 1 else str(index + 1)
 
 

@@ -118,6 +118,12 @@ def find_columns(
         if found := present(*([] if text else before.get("text", [])), *second):
             pair = found.pop() if second else pair
             text = text or found
+        elif not text and (some := [name for name in before.get("text", []) if present(name)]):
+            for name in (name for name in before["text"] if name not in some):
+                raise DataError(
+                    f"{table.name} has no column {shown(name)}, which the model reads with "
+                    f"{shown(some[0])}. Pass --text for each: {_listed(table, sample)}."
+                )
     if pair is None and (before.get("pair") or not (before or text)):
         for found in filter(None, (present(*both) for both in _PAIRS[::-1])):
             text, pair = found[:1], found[1]
@@ -134,6 +140,11 @@ def find_columns(
         named = _by_name(keys, prose or left, _TEXTS, last_word=True)
         found = _by_name(keys, free(), {"text"}) or named or prose or words or left
         text = [_only(table, found, "the text", "--text")]
+        if before.get("text") and len(keys) > 1:
+            wanted = ", ".join(map(shown, before["text"]))
+            table.notes.append(
+                f"The text was read from {_listed(table, text)}, in place of {wanted}."
+            )
     if before.get("pair") and pair is None:
         prose = [i for i in free(useful) if _is_prose(sample[i])]
         pair = _only(table, prose, "the second text of each pair", "--pair")

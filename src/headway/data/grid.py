@@ -31,7 +31,7 @@ def from_grid(
     sample = [[cell_text(cell).strip() for cell in rows[i]] for i in places]
     width = mode(map(len, reversed(sample)))
     top, notes = None, []
-    if names is not None and (top := _named_header(sample, names)) is None:
+    if guessed := names is not None and (top := _named_header(sample, names)) is None:
         top = _likely_header(sample)
         notes.append(
             "No header was found, so the first row is data. Name a column in --text if it is not."
@@ -50,7 +50,7 @@ def from_grid(
             header = ["", *header]  # R gives its row numbers no heading
 
     table = Table(name, header, rows[start:], range(start + 1, len(rows) + 1), notes=notes)
-    table.has_header, width = top is not None, len(header)
+    table.has_header, table.header_guessed, width = top is not None, guessed, len(header)
     table.faults = {place - start: fault for place, fault in faults.items() if place >= start}
     heading = rows[start - 1] if table.has_header and width > 1 else None
     for place, row in enumerate(table.rows):
@@ -109,6 +109,10 @@ def _likely_header(sample: list[list[str]]) -> int | None:
         rare = sum(count == 1 for count in Counter(column).values())
         unlike = unlike or 50 * rare < len(column) or all(map(is_number, column))
         words, usual = len(cell.split()), median(len(each.split()) for each in column)
+        if (
+            words > 3 and 2 * words >= usual and cell[-1] not in "?:"
+        ):  # surveys ask in their headers
+            return None
         is_name = words == 1 or (words <= 3 and 2 * words < usual and len(row) > 1)
         short = short and is_name and len(cell) < 30 and cell[-1] not in ".!?。"
         if len(row) == 1:  # losing a row is worse than gaining one

@@ -82,10 +82,18 @@ def read_examples(
         raise
     if inputs.pairs is not None:
         raise DataError("--pair has no use here. To join columns, pass --text for each.")
-    blank = {i: "the text is blank" for i, text in enumerate(inputs.texts) if not text.strip()}
-    faults = blank | inputs.faults
+    faults = blank_faults(inputs.texts, None) | inputs.faults
     texts = [text for place, text in enumerate(inputs.texts) if place not in faults]
     return inputs.table, texts, inputs.columns, skipped_rows(inputs.table, faults)
+
+
+def blank_faults(texts: list[str], pairs: list[str] | None) -> dict[int, str]:
+    return {
+        place: f"the {what} is blank"
+        for column, what in ((pairs or [], "second text"), (texts, "text"))
+        for place, text in enumerate(column)
+        if not text or text.isspace()
+    }
 
 
 def skipped_rows(table: Table, faults: dict[int, str]) -> list[dict[str, Any]]:

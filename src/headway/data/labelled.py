@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -14,7 +15,7 @@ import numpy as np
 from headway.data.cells import Table, is_empty, shown
 from headway.data.columns import find_columns, locate, matches, remembered
 from headway.data.files import is_folder
-from headway.data.inputs import skipped_notes, skipped_rows
+from headway.data.inputs import blank_faults, skipped_notes, skipped_rows
 from headway.data.labels import Kind, encode, label_key, read_answers
 from headway.data.table import is_table, read_table
 from headway.errors import DataError, OptionError
@@ -70,14 +71,20 @@ class Labelled:
             digest.update(b"\n")
         return digest.hexdigest()
 
+    def text_keys(self) -> Iterator[str]:
+        """Equal for texts that differ at most in case and spacing."""
+        keys = map(_text_key, self.texts)
+        if self.pairs is None:
+            return keys
+        return map("\n".join, zip(keys, map(_text_key, self.pairs), strict=True))
+
     @cached_property
     def originals(self) -> np.ndarray:
-        """For each example, the first whose text differs at most in case and spacing."""
-        keys = map(_text_key, self.texts)
-        if self.pairs is not None:
-            keys = map("\n".join, zip(keys, map(_text_key, self.pairs), strict=True))
+        """For each example, the first with the same key."""
         firsts: dict[str, int] = {}
-        return np.array([firsts.setdefault(key, index) for index, key in enumerate(keys)])
+        return np.array(
+            [firsts.setdefault(key, index) for index, key in enumerate(self.text_keys())]
+        )
 
     @cached_property
     def duplicates(self) -> int:
@@ -116,10 +123,9 @@ def read_labelled(
     data: Data,
     options: LabelOptions,
     like: dict[str, Any] | None = None,
-    group: str | int | None = None,
 ) -> Labelled:
     """Options that are left out follow `like`, the summary of earlier data."""
-    like, separator = like or {}, options.label_separator
+    like, separator, group = like or {}, options.label_separator, options.group
     if separator is not None and (not separator or options.kind not in (None, "multi")):
         raise OptionError("--label-separator must not be empty, and goes with --kind multi.")
     table, target, aligned = _read_with_target(data, options, like, group)
@@ -127,9 +133,7 @@ def read_labelled(
     columns = find_columns(table, options, like, target, grouping, labelled=True)
     assert columns.target is not None
     texts, pairs, faults = columns.read(table)
-    for column, what in ((texts, "text"), (pairs or [], "second text")):
-        blank = (place for place, text in enumerate(column) if not text or text.isspace())
-        faults = dict.fromkeys(blank, f"the {what} is blank") | faults
+    faults = blank_faults(texts, pairs) | faults
 
     cells = list(map(str.strip, table.column(columns.target)))
     answers = read_answers(

@@ -14,6 +14,7 @@ from headway.errors import DataError
 
 Kind = Literal["single", "multi", "number"]
 _MAX_MARKS = 2_000_000_000  # examples times labels, when multi-label
+_UNSEEN = " \u200b\u200e\u200f\ufeff"
 _QUOTED = r"'([^']*)'|\"([^\"]*)\""
 
 
@@ -26,7 +27,7 @@ class Answers(NamedTuple):
 
 def label_key(name: str) -> str:
     """Equal for the spellings of one label. Tools that pass 1 through a float write 1.0."""
-    key = unicodedata.normalize("NFKC", name).strip().casefold()
+    key = " ".join(unicodedata.normalize("NFKC", name).strip(_UNSEEN).casefold().split())
     return re.sub(r"^(-?\d+)\.0+$", r"\1", key)
 
 
@@ -52,7 +53,9 @@ def read_answers(cells: Counter[str], kind: Kind | None, separator: str | None) 
         return Answers(kind, None, numbers, faults)
 
     separator = (separator or "|") if kind == "multi" else None
-    values = {}
+    values: dict[str, Any] = {}
+    if separator and faults.pop("", None):  # that is how a spreadsheet says "none of them"
+        values[""] = []
     for cell in filled:
         listed = _as_list(cell)
         if separator:
@@ -114,6 +117,8 @@ def encode(answers: Answers, cells: list[str]) -> tuple[list[str], np.ndarray, l
         f"{', '.join(map(shown, list(spellings[key])[:5]))}."
         for key in merged[:1]
     ]
+    if counts[""]:
+        notes.append(f"Rows whose empty cell counts as no labels: {counts['']:,}.")
     places = {cell: place for place, cell in enumerate(counts)}
     return [names[key] for key in keys], distinct[[places[cell] for cell in cells]], notes
 

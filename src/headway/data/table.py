@@ -1,6 +1,7 @@
 """One reader for every kind of data: it gives a table."""
 
 import os
+import re
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from headway.data.cells import Table
 from headway.data.columns import KNOWN_NAMES, name_key
 from headway.data.delimited import read_delimited
 from headway.data.files import Source, TextFile, find_files, is_folder
+from headway.data.grid import has_name
 from headway.errors import DataError, OptionError
 from headway.options import Data, DataOptions, as_path
 
@@ -46,14 +48,23 @@ def read_table(
         table = _read_folder(data, options)
     elif is_table(data, options) or (columns_needed and options.format != "text"):
         table = _read_file(Source(data), options, known)
+    elif _has_heading(file := TextFile(Source(data), options.encoding), given, options):
+        table = _read_file(file.source, options, known)
     else:
-        file = TextFile(Source(data), options.encoding)
         rows = [(text,) for text in _examples(file, options.unit)]
         table = Table(file.name, ["text"], list(rows), range(1, len(rows) + 1))
         table.notes += encoding_notes([file])
     if not table.rows:
         raise DataError(f"{table.name} is empty: it has no rows of data.")
     return table
+
+
+def _has_heading(file: TextFile, names: list[str], options: DataOptions) -> bool:
+    """Whether what passes for plain text, such as a pipe, begins with the text column's name."""
+    with file.open() as lines:
+        cells = re.split(r"[,;\t](?! )", lines.readline(10_000))
+    wanted = {"text", *(name_key(name) for name in names if name and not name.isdecimal())}
+    return not (options.format or options.unit) and len(cells) > 1 and has_name(cells, wanted)
 
 
 def _read_file(source: Source, options: DataOptions, known: Collection[str]) -> Table:

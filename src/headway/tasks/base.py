@@ -75,6 +75,9 @@ class Task(Protocol):
     def read(self, data: Data, options: LabelOptions, like: dict[str, Any] | None = None) -> Any:
         """A `Source`. Options that were left out follow `like`, the summary of training data."""
 
+    def check_data(self, source: Any) -> None:
+        """Refuse data that was read well and cannot be learned from."""
+
     def prepare(
         self,
         sources: dict[str, Any],  # train, and any valid and test

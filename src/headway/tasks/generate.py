@@ -44,6 +44,9 @@ class Generate:
             raise OptionError(f"{flag(name)} has no use in generate, which learns from plain text.")
         return Text(data, options, like.get("unit") if like else None, like)
 
+    def check_data(self, source: Text) -> None:
+        """Any text will do."""
+
     def prepare(
         self,
         sources: dict[str, Text],

@@ -2,12 +2,11 @@
 
 import os
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from headway.config import head_width
 from headway.errors import OptionError
-from headway.options import Data, TrainOptions, flag
+from headway.options import Data, TrainOptions, as_path, flag
 from headway.tasks.base import Source, Task
 
 # Options that do not change what is learned, so a resumed run may have others.
@@ -38,6 +37,7 @@ def check_options(task: Task, options: TrainOptions) -> None:
 
 def read_sources(task: Task, data: Data, options: TrainOptions) -> dict[str, Source]:
     sources = {"train": task.read(data, options)}
+    task.check_data(sources["train"])
     for split in "valid", "test":
         if (other := getattr(options, split)) is not None:
             target = getattr(options, f"{split}_target")
@@ -54,10 +54,20 @@ def describe(task: Task, sources: dict[str, Source], options: TrainOptions) -> d
         "task": task.name,
         "sha256": {split: source.digest for split, source in sources.items()},
         "options": {
-            name: Path(value).resolve().name if name in _MAY_BE_PATHS and _is_path(value) else value
+            name: as_path(value).resolve().name
+            if name in _MAY_BE_PATHS and _is_path(value)
+            else value
             for name, value in options.given().items()
             if name not in _FREE and name not in sources
         },
+    }
+
+
+def paths(options: TrainOptions) -> dict[str, str]:
+    """What `describe` leaves out, and a checkpoint needs to find the files again."""
+    given = {name: value for name, value in options.given().items() if name in _MAY_BE_PATHS}
+    return {
+        name: str(as_path(value).absolute()) for name, value in given.items() if _is_path(value)
     }
 
 

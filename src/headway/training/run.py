@@ -95,7 +95,9 @@ class Run:
         # A budget in steps must give the same weights whether or not kernels are compiled yet.
         tuned &= runtime.repays_tuning(plan.recipe.expected_operations, bool(options.minutes))
         plan = replace(plan, recipe=replace(plan.recipe, tuned_kernels=tuned))
-        checkpoint.save_run(plan, self.request, options.overwrite)
+        checkpoint.save_run(
+            plan, self.request | {"paths": request.paths(options)}, options.overwrite
+        )
         return plan
 
     def _resume(self) -> Plan:
@@ -122,7 +124,9 @@ class Run:
 
     def _adopt(self, saved: dict[str, Any]) -> None:
         """Take up an earlier request, with its options for those that were left out."""
-        self.options = TrainOptions.of(saved["options"] | self.options.given())
+        self.options = TrainOptions.of(
+            saved["options"] | saved.get("paths", {}) | self.options.given()
+        )
         self.runtime = Runtime(self.options)
         if changed := request.changes(
             saved, request.describe(self.task, self.sources, self.options)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from headway.data.documents import Documents
-from headway.tasks.classify.fitting import Affine
+from headway.tasks.classify.fitting import Affine, calibrate, fit_line
 
 _SMOOTHING = 0.1  # calibration makes the scores sharp again
 
@@ -19,7 +19,8 @@ _SMOOTHING = 0.1  # calibration makes the scores sharp again
 @dataclass
 class Examples(Documents):
     targets: np.ndarray
-    weights: np.ndarray  # of each class in the loss
+    weights: np.ndarray  # of each label in the loss
+    lean: np.ndarray  # added to each calibrated logit
     scale: np.ndarray  # the spread and centre of numbers, which the network learns without
 
     def save(self, path: Path) -> None:
@@ -29,12 +30,20 @@ class Examples(Documents):
     def load(cls, path: Path) -> Self:
         return cls(**load_file(path))
 
-    @property
-    def to_units(self) -> Affine:
-        """From what the network learns to numbers, or to odds without the labels' weights."""
-        if self.targets.ndim == 2:
-            return Affine(1.0, -torch.from_numpy(self.weights).log())
-        return Affine(*self.scale.tolist())
+    def to_results(self, kind: str, logits: Tensor | None = None) -> Affine:
+        """From outputs to numbers or true odds. Calibrated, if given the logits of these rows."""
+        if logits is not None and not logits.isfinite().all():
+            logits = None
+        if kind == "number":
+            (spread, centre), line = self.scale.tolist(), Affine()
+            if logits is not None and centre:  # without a centre, there may be no bias to shift
+                line = fit_line(logits[:, 0].numpy(), (self.targets - centre) / spread)
+            return Affine(spread * line.scale, spread * line.shift + centre)
+        log_weights = torch.from_numpy(self.weights).log()
+        scale, shift = Affine(1.0, -log_weights)
+        if logits is not None:
+            scale, shift = calibrate(logits, torch.from_numpy(self.targets), kind, log_weights)
+        return Affine(scale, shift + torch.from_numpy(self.lean))
 
     def loss(self, logits: Tensor, chosen: np.ndarray, kind: str) -> Tensor:
         """Summed over the chosen examples."""
@@ -52,14 +61,19 @@ class Examples(Documents):
 
 
 def class_weights(targets: np.ndarray, kind: str, classes: int, has_bias: bool) -> np.ndarray:
-    """A class four times as rare counts double. Full balance would make the scores untrue."""
-    if kind == "multi" and has_bias:  # the bias takes the weights out again
+    """A label four times as rare counts double. Only a bias can take that out again afterwards."""
+    if kind == "number" or not has_bias:
+        return np.ones(classes, np.float32)
+    if kind == "multi":
         share = (targets.sum(0) + 1) / (len(targets) + 2)
         return np.sqrt((1 - share) / share).astype(np.float32)
-    if kind != "single":
-        return np.ones(classes, np.float32)
     weights = np.bincount(targets, minlength=classes).clip(1) ** -0.5
     return (weights / weights[targets].mean()).astype(np.float32)
+
+
+def lean_for(weights: np.ndarray, kind: str, best_by: str | None) -> np.ndarray:
+    """Macro recall counts all classes alike, so it is best with odds for equally common ones."""
+    return 2 * np.log(weights) * (kind == "single" and best_by == "macro_recall")
 
 
 def number_scale(targets: np.ndarray, kind: str, has_bias: bool) -> np.ndarray:

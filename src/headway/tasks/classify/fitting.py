@@ -75,31 +75,48 @@ class Affine(NamedTuple):
             bias.copy_(self(bias.cpu()))
 
 
-def calibrate(logits: Tensor, targets: Tensor, kind: str, has_bias: bool) -> Affine:
-    """A temperature, and with several labels a shift for each, under which scores are true odds.
+def calibrate(logits: Tensor, targets: Tensor, kind: str, log_weights: Tensor) -> Affine:
+    """The temperature and shifts under which scores are true odds.
 
-    Targets are softened by one example's worth (Platt, 1999), or a small validation set without
-    mistakes would make every score 1.
+    Training raised each logit by about its label's log weight, and the fit decides by just how
+    much. With several labels, each also gets a shift of its own. Targets are softened by an
+    example's worth (Platt, 1999), or a small set without mistakes would make every score 1.
     """
-    doubt = 1 / (len(logits) + 2)
+    doubt = 2 / (len(logits) + 2)
+    free = kind == "multi" and bool(log_weights.any())  # a head without a bias has no weights
 
-    def objective(log_scale: Tensor, shift: Tensor) -> Tensor:
-        scaled = logits * log_scale.exp()
+    def affine(log_scale: Tensor, tilt: Tensor, own: Tensor) -> tuple[Tensor, Tensor]:
+        return log_scale.exp(), (tilt - 1) * log_weights + own * free
+
+    def objective(log_scale: Tensor, tilt: Tensor, own: Tensor) -> Tensor:
+        scale, shift = affine(log_scale, tilt, own)
+        scaled = logits * scale + shift
         if kind == "single":
-            loss = F.cross_entropy(scaled, targets, reduction="sum", label_smoothing=2 * doubt)
+            loss = F.cross_entropy(scaled, targets, reduction="sum", label_smoothing=doubt)
         else:
-            soft = targets.float().lerp(targets.float().mean().expand_as(scaled), 2 * doubt)
-            loss = F.binary_cross_entropy_with_logits(
-                scaled + shift * has_bias, soft, reduction="sum"
-            )
+            soft = targets.float().lerp(targets.float().mean().expand_as(scaled), doubt)
+            loss = F.binary_cross_entropy_with_logits(scaled, soft, reduction="sum")
         # The priors keep what few examples cannot decide near to what training gave.
         prior = (
-            log_scale.square() + (shift - shift.mean()).square().sum() + shift.mean().square() / 8
+            log_scale.square()
+            + tilt.square()
+            + own.var(correction=0) * len(own)
+            + own.mean().square() / 8
         )
         return (loss + prior) / len(logits)
 
-    log_scale, shift = minimize(objective, torch.zeros(()), torch.zeros(logits.shape[1]))
-    return Affine(log_scale.exp().item(), shift)
+    zero = torch.zeros(())
+    scale, shift = affine(*minimize(objective, zero, zero, torch.zeros_like(log_weights)))
+    return Affine(scale.item(), shift)
+
+
+def fit_line(outputs: np.ndarray, targets: np.ndarray) -> Affine:
+    """Dropout leaves a network's numbers too large or small once it is off. This is least squares,
+    with ten examples' worth of belief that they need no change.
+    """
+    x = np.stack([outputs, np.ones_like(outputs)], axis=1).astype(np.float64)
+    slope, shift = np.linalg.solve(x.T @ x + 10 * np.eye(2), x.T @ (targets - outputs)).tolist()
+    return Affine(1 + slope, shift)
 
 
 def fit_thresholds(odds: np.ndarray, truth: np.ndarray) -> np.ndarray:

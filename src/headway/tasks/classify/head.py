@@ -19,7 +19,9 @@ _FIRST_FIT_ROWS, _FIRST_FIT_TOKENS = 3000, 50_000
 def start_head(
     network: Transformer, stored: Stored, plan: Plan, train: Examples, runtime: Runtime
 ) -> None:
-    if not _inherit_head(network, stored, plan, train, runtime):
+    inherited = _inherit_head(network, stored, plan, train, runtime)
+    # A squared error has no bound: fitted weights would turn the first steps into large losses.
+    if not inherited and plan.config.label_kind != "number":
         _fit_head(network, train, plan, runtime)
 
 
@@ -35,9 +37,13 @@ def _inherit_head(
     if before.label_kind != kind or None in places:
         runtime.note(f"The base's labels, {listed(known)}, give way to the data's.")
         return False
+    if dropped := [name for place, name in enumerate(known) if place not in places]:
+        runtime.note(
+            f"The data lacks the base's labels {listed(dropped)}, so the new model does too."
+        )
     old = stored.network().head.projection
     network.head.projection.load_state_dict({k: x[places] for k, x in old.state_dict().items()})
-    scale, shift = train.to_units
+    scale, shift = train.to_results(kind)
     fitting.Affine(1 / scale, -shift / scale).fold_into(network.head)
     return True
 

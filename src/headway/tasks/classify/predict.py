@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,12 +14,15 @@ from headway import kernels
 from headway.checkpoint.folder import Bundle
 from headway.config import Config
 from headway.data.documents import DocumentBatch, Documents
+from headway.data.inputs import blank_faults
 from headway.errors import DataError, ModelError
 from headway.nn import Packed, Transformer
 from headway.runtime import Runtime
+from headway.tasks.results import around_faults
 from headway.text.windows import Windows
 
 _TEXTS_AT_ONCE = 4096
+_USUAL_RATE = 4e11  # operations a second; measuring it would take longer than one text does
 
 
 @dataclass
@@ -29,6 +34,7 @@ class Classification:
     scores: dict[str, float] | None = None  # by label, likeliest first
     labels: list[str] | None = None  # all that reach their thresholds
     value: float | None = None
+    error: str | None = None  # why an item of a list has no result
 
 
 def by_document(network: Transformer, batch: DocumentBatch, head: Callable[..., Tensor]) -> Tensor:
@@ -71,6 +77,12 @@ def odds(logits: Tensor, kind: str) -> np.ndarray:
     return squash[kind](logits.double()).numpy()
 
 
+def taken(
+    texts: list[str], pairs: list[str] | None, rows: list[int]
+) -> tuple[list[str], list[str] | None]:
+    return [texts[row] for row in rows], pairs and [pairs[row] for row in rows]
+
+
 def check_can_classify(config: Config) -> None:
     if config.head != "labels":
         raise ModelError(
@@ -91,9 +103,13 @@ class Classifier:
         self.window = info.get("window", config.max_len)
         self.like = info["data"] | {"kind": self.kind}
 
-    def each(self, texts: Sequence[str], pairs: Sequence[str] | None) -> Iterator[Classification]:
-        for rows in self.odds(texts, pairs):
-            yield from self.results(rows)
+    def each(
+        self, texts: list[str], pairs: list[str] | None, faults: dict[int, str]
+    ) -> Iterator[Any]:
+        """A result for each row, or `Unusable` for one that is blank or has a fault."""
+        faults = blank_faults(texts, pairs) | faults
+        found = self.odds(*taken(texts, pairs, [n for n in range(len(texts)) if n not in faults]))
+        return around_faults(len(texts), faults, chain.from_iterable(map(self.results, found)))
 
     def odds(self, texts: Sequence[str], pairs: Sequence[str] | None) -> Iterator[np.ndarray]:
         """In order, some thousands of rows at a time."""
@@ -106,8 +122,9 @@ class Classifier:
                 "Python a dict of text and pair."
             )
         cutter = Windows(self.bundle.tokenizer, self.window, bool(pairs))
-        work = sum(map(len, [*texts, *(pairs or ())])) / 2 * network.config.layers
-        tuned = self.runtime.repays_tuning(work * network.config.layer_weights / 10)
+        tokens, config = sum(map(len, [*texts, *(pairs or ())])) / 4, network.config
+        operations = 2 * tokens * config.layers * config.layer_weights
+        tuned = self.runtime.has_time_to_tune(operations / _USUAL_RATE)
         for first in range(0, len(texts), _TEXTS_AT_ONCE):
             part = slice(first, first + _TEXTS_AT_ONCE)
             documents = Documents.encode(cutter, texts[part], pairs and pairs[part])

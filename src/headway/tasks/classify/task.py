@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from headway.checkpoint.folder import Bundle
@@ -22,7 +21,7 @@ from headway.runtime import Runtime
 from headway.tasks import sizing
 from headway.tasks.base import Plan, Scores
 from headway.tasks.classify import bases, fitting
-from headway.tasks.classify.examples import Examples, class_weights, number_scale
+from headway.tasks.classify.examples import Examples, class_weights, lean_for, number_scale
 from headway.tasks.classify.head import start_head
 from headway.tasks.classify.labels import check_learnable, targets_for
 from headway.tasks.classify.metrics import HIGHER_IS_BETTER, METRICS, measure
@@ -32,9 +31,10 @@ from headway.tasks.classify.predict import (
     check_can_classify,
     odds,
     outputs,
+    taken,
 )
 from headway.tasks.classify.recipe import plan_recipe
-from headway.tasks.results import Unusable, around_faults, write_results
+from headway.tasks.results import Unusable, write_results
 from headway.text.windows import Windows
 
 
@@ -46,8 +46,10 @@ class Classify:
     def read(
         self, data: Data, options: LabelOptions, like: dict[str, Any] | None = None
     ) -> Labelled:
-        group = options.group if isinstance(options, TrainOptions) else None
-        return read_labelled(data, options, like, group)
+        return read_labelled(data, options, like)
+
+    def check_data(self, source: Labelled) -> None:
+        check_learnable(source)
 
     def prepare(
         self,
@@ -58,7 +60,6 @@ class Classify:
         runtime: Runtime,
     ) -> Plan:
         data = sources["train"]
-        check_learnable(data)
         if options.best_by not in (None, *METRICS[data.kind]):
             raise OptionError(f"Here --best-by must be one of {', '.join(METRICS[data.kind])}.")
         rows = _split(sources, options)
@@ -69,14 +70,17 @@ class Classify:
         has_bias = start.config.has_bias("labels")
         weights = class_weights(targets, data.kind, start.config.num_labels, has_bias)
         scale = number_scale(targets, data.kind, has_bias)
-        splits = {}
+        lean, splits = lean_for(weights, data.kind, options.best_by), {}
         for name, (texts, pairs, targets) in rows.items():
             documents = vars(Documents.encode(cutter, texts, pairs))
-            splits[name] = Examples(**documents, targets=targets, weights=weights, scale=scale)
+            splits[name] = Examples(
+                **documents, targets=targets, weights=weights, lean=lean, scale=scale
+            )
             splits[name].save(folder / name)
         recipe = plan_recipe(
             options, start, splits["train"], splits.get("valid"), operations_left()
         )
+        _note_overlap(sources, runtime)
         _describe(data, splits, start.window, options, runtime)
         seen = recipe.expected_steps * recipe.batch_size / len(splits["train"])
         if seen < 0.9 and not (options.steps or options.epochs):
@@ -112,11 +116,12 @@ class Classify:
 
     def score(self, network: Transformer, examples: Examples, runtime: Runtime) -> Scores:
         names = [str(number) for number in range(network.config.num_labels)]
-        return _calibrated(network, examples, names, runtime)[2]
+        scores = _calibrated(network, examples, names, runtime)[2]
+        return {name: value for name, value in scores.items() if isinstance(value, float)}
 
     def conclude(self, bundle: Bundle, splits: dict[str, Examples], runtime: Runtime) -> None:
         network, info, kind = bundle.network, bundle.info, bundle.network.config.label_kind
-        affine, thresholds = splits["train"].to_units, np.full(len(info["labels"]), 0.5)
+        affine, thresholds = splits["train"].to_results(kind), np.full(len(info["labels"]), 0.5)
         if valid := splits.get("valid"):
             affine, thresholds, scores = _calibrated(network, valid, info["labels"], runtime)
             info["metrics"]["validation"] = scores
@@ -137,15 +142,7 @@ class Classify:
     ) -> Iterator[Any]:
         for name in options.given():
             raise OptionError(f"{flag(name)} has no use in classify.")
-        faults = inputs.faults
-        for column, what in (inputs.texts, "text"), (inputs.pairs or [], "second text"):
-            blank = (row for row, text in enumerate(column) if not text.strip())
-            faults = dict.fromkeys(blank, f"the {what} is blank") | faults
-        rows = [row for row in range(len(inputs.texts)) if row not in faults]
-        texts, pairs = _taken(inputs.texts, inputs.pairs, rows)
-        return around_faults(
-            len(inputs.texts), faults, Classifier(bundle, runtime).each(texts, pairs)
-        )
+        return Classifier(bundle, runtime).each(inputs.texts, inputs.pairs, inputs.faults)
 
     def evaluate(
         self,
@@ -161,8 +158,8 @@ class Classify:
         source = self.read(data, options, model.like)
         for line in source.notes:
             runtime.note(line)
-        published = "format_version" not in bundle.info and "sha256" not in bundle.info
-        targets = targets_for(source, model.labels, "the model", by_id=published)
+        numbered = model.kind == "single" and "sha256" not in bundle.info  # not trained by us
+        targets = targets_for(source, model.labels, "the model", by_id=numbered)
         found = np.concatenate(list(model.odds(source.texts, source.pairs)))
         if output.output:
             faults = {each["row"]: each["reason"] for each in source.skipped}
@@ -192,14 +189,8 @@ def _split(sources: dict[str, Labelled], options: TrainOptions) -> dict[str, Row
         fraction = _default_fraction(len(data.texts), data.kind)
     if fraction and (held := hold_out(data, fraction, options.seed or 0)).any():
         for name, places in ("train", np.flatnonzero(~held)), ("valid", np.flatnonzero(held)):
-            splits[name] = *_taken(data.texts, data.pairs, places.tolist()), data.targets[places]
+            splits[name] = *taken(data.texts, data.pairs, places.tolist()), data.targets[places]
     return splits
-
-
-def _taken(
-    texts: list[str], pairs: list[str] | None, rows: list[int]
-) -> tuple[list[str], list[str] | None]:
-    return [texts[row] for row in rows], pairs and [pairs[row] for row in rows]
 
 
 def _default_fraction(rows: int, kind: str) -> float:
@@ -212,16 +203,22 @@ def _calibrated(
     network: Transformer, valid: Examples, labels: list[str], runtime: Runtime
 ) -> tuple[fitting.Affine, np.ndarray, dict[str, Any]]:
     """The calibration and thresholds that suit the validation data, and its scores under them."""
-    config, logits = network.config, outputs(network, valid, runtime)
-    kind, affine, thresholds = config.label_kind, valid.to_units, np.array(0.5)
-    if kind != "number" and logits.isfinite().all():
-        targets = torch.from_numpy(valid.targets)
-        fit = fitting.calibrate(affine(logits).float(), targets, kind, config.has_bias("labels"))
-        affine = fitting.Affine(fit.scale, fit.scale * affine.shift + fit.shift)
+    kind, logits = network.config.label_kind, outputs(network, valid, runtime)
+    affine, thresholds = valid.to_results(kind, logits), np.array(0.5)
     found = odds(affine(logits), kind)
     if kind == "multi":
         thresholds = fitting.fit_thresholds(found, valid.targets)
     return affine, thresholds, measure(found, valid.targets, kind, thresholds, labels)
+
+
+def _note_overlap(sources: dict[str, Labelled], runtime: Runtime) -> None:
+    others = {name: each for name, each in sources.items() if name != "train"}
+    known = set(sources["train"].text_keys()) if others else set()
+    for name, each in others.items():
+        if seen := sum(key in known for key in each.text_keys()):
+            runtime.note(
+                f"--{name}: {seen:,} rows are in the training data too, which flatters scores."
+            )
 
 
 def _describe(
@@ -239,7 +236,7 @@ def _describe(
     target = f" in {columns['target']!r}" if columns["target"] else ""
     runtime.note(f"Data: {inputs} to {answers.get(data.kind, 'a number')}{target}; rows: {counts}")
     if long := int((np.diff(splits["train"].firsts) > 1).sum()):
-        runtime.note(f"{long:,} texts are longer than {window} tokens, and are read in windows.")
+        runtime.note(f"Texts of over {window} tokens, which are read in windows: {long:,}.")
     if "valid" not in splits:
         why = "as asked" if options.valid_fraction == 0 else "as the data is too small to split"
         runtime.note(
