@@ -13,7 +13,9 @@ from checkpoints import CONTEXT, FAMILIES, write_checkpoint
 from conftest import reviews, same_weights
 
 import headway
+from headway.data.documents import Documents
 from headway.runtime import Runtime
+from headway.tasks.classify import bases, splits
 from headway.training import loop
 
 QUICK = {"quiet": True, "precision": "fp32"}
@@ -153,6 +155,15 @@ def test_scores_are_true_odds_on_skewed_classes_unless_all_are_to_count_alike(be
         )
         found = np.mean([each.scores["rare"] for each in model.classify(great)])
         assert found == pytest.approx(wanted, abs=0.06)
+
+
+def test_a_short_budget_tokenizes_and_scores_only_what_it_can_use(bert, monkeypatch):
+    sizes, encode = [], Documents.encode
+    monkeypatch.setattr(splits, "_ALWAYS_READ", 0)
+    monkeypatch.setattr(Documents, "encode", lambda *a: sizes.append(len(a[1])) or encode(*a))
+    rows = [row | {"text": f"{row['text']} {n}"} for n, row in enumerate(reviews(5000))]
+    train(rows, bert, steps=5, batch_size=10)
+    assert sizes == [200, pytest.approx(100, abs=2)]
 
 
 def test_blank_and_missing_texts_get_no_label(classifier):
@@ -321,8 +332,6 @@ def test_mistakes_are_refused_before_training(bert, options, message):
 
 
 def test_the_default_base_follows_the_language_the_data_and_the_budget(bert, monkeypatch):
-    from headway.tasks.classify import bases
-
     asked, stored = [], bases.Stored
     monkeypatch.setattr(bases, "Stored", lambda name, quiet: asked.append(name) or stored(bert))
     monkeypatch.setattr(Runtime, "training_rate", lambda *arguments: 1e9)

@@ -71,6 +71,10 @@ class Labelled:
             digest.update(b"\n")
         return digest.hexdigest()
 
+    @cached_property
+    def characters(self) -> int:
+        return sum(map(len, self.texts)) + sum(map(len, self.pairs or ()))
+
     def text_keys(self) -> Iterator[str]:
         """Equal for texts that differ at most in case and spacing."""
         keys = map(_text_key, self.texts)

@@ -243,6 +243,7 @@ class Run:
         epochs = recipe.expected_steps * recipe.batch_size / examples
         rate = runtime.training_rate(recipe.tuned_kernels, config.d_model)
         seconds = min(recipe.expected_operations / rate, self.clock.left)
+        passes = f" ({epochs:.1f} epochs)" * (epochs > 0.9)  # under one, only a share may be loaded
         origin = plan.info["base"] if plan.base else "from scratch, nothing to download"
         part = f"embeddings and {recipe.freeze} layers frozen, " * bool(recipe.freeze)
         part += f"LoRA of rank {recipe.lora}, " * bool(recipe.lora)
@@ -251,7 +252,7 @@ class Run:
             f"{config.num_heads}, context {config.max_len}, vocabulary {config.vocab_size:,}\n"
             f"Recipe: {part}{recipe.optimizer} at {recipe.lr:g}, batch {recipe.batch_size}, "
             f"weight decay {recipe.weight_decay:g}, dropout {recipe.dropout:g}; "
-            f"about {recipe.expected_steps:,} steps ({epochs:.1f} epochs) and "
+            f"about {recipe.expected_steps:,} steps{passes} and "
             f"{duration(max(seconds, 1))} on {runtime}"
         )
 

@@ -52,26 +52,20 @@ class Start:
 
 
 def choose(
-    data: Labelled,
-    texts: list[str],
-    options: TrainOptions,
-    operations_left: float,
-    runtime: Runtime,
+    data: Labelled, options: TrainOptions, operations_left: float, runtime: Runtime
 ) -> Start:
-    """`texts` are those of the training split."""
-    size = sum(map(len, [*data.texts, *(data.pairs or ())]))
     if options.base == "scratch":
-        return _new(data, texts + (data.pairs or []), size, options, operations_left)
+        return _new(data, options, operations_left)
     for declared in fields(ScratchOptions):
         if declared.name != "context_length" and getattr(options, declared.name):
             raise OptionError(f"{flag(declared.name)} shapes a new model. Add --base scratch.")
 
     name, why = options.base, ""
     if name is None:
-        english = is_english(texts)
+        english = is_english(data.texts)
         affordable = operations_left if options.minutes else MOST_OPERATIONS
         few = len(data.texts) < max(_MANY_ROWS, _MANY_A_LABEL * len(data.labels))
-        small = few or size * _OPERATIONS_A_CHARACTER > affordable
+        small = few or data.characters * _OPERATIONS_A_CHARACTER > affordable
         name = _DEFAULTS[english][small]
         language = "English" if english else "other languages"
         why = f", the {'small' if small else 'large'} default for {language}"
@@ -89,11 +83,9 @@ def choose(
     return Start(config, stored.tokenizer, options.context_length or window, stored)
 
 
-def _new(
-    data: Labelled, texts: list[str], size: int, options: TrainOptions, operations_left: float
-) -> Start:
-    kind = options.tokenizer or "bpe"
-    sample = texts[:: 1 + size // 20_000_000]
+def _new(data: Labelled, options: TrainOptions, operations_left: float) -> Start:
+    kind, size = options.tokenizer or "bpe", data.characters
+    sample = [*data.texts, *(data.pairs or ())][:: 1 + size // 20_000_000]
     tokenizer = learn_tokenizer(
         kind, sample, options.vocab_size or (8192 if kind == "bpe" else 32768), False
     )

@@ -6,6 +6,7 @@ import numpy as np
 
 from headway.config import Config
 from headway.data.batches import Examples
+from headway.data.labelled import Labelled
 from headway.options import TrainOptions
 from headway.tasks.base import Recipe
 from headway.tasks.classify.bases import MOST_OPERATIONS, Start
@@ -14,6 +15,19 @@ from headway.tasks.recipe import given, step_limit
 
 _REPEATING_OPERATIONS = 3.5e14  # past this, about ten minutes, a second epoch is not worth it
 _STEP_TOKENS = 4096  # at most, unless that leaves under eight examples
+
+
+def affordable_rows(
+    options: TrainOptions, start: Start, data: Labelled, operations_left: float
+) -> float:
+    """Roughly how many the budget can train on, before any is tokenized."""
+    tokens = data.characters / len(data.texts) / 4 + 2
+    limits = [operations_left / (tokens * _operations(options, start, tokens))]
+    if options.steps:
+        limits.append(options.steps * (options.batch_size or 32))
+    elif not (options.epochs or options.minutes):
+        limits.append(MOST_OPERATIONS / (tokens * _operations(options, start, tokens)))
+    return min(limits)
 
 
 def plan_recipe(
@@ -30,8 +44,7 @@ def plan_recipe(
     optimizer = options.optimizer if options.optimizer not in (None, "auto") else None
     optimizer = optimizer or ("adamw" if pretrained else "muon")
 
-    freeze = given(options.freeze, _frozen_layers(config) if pretrained and not options.lora else 0)
-    cost = _operations(config, freeze, bool(options.lora), min(example, start.window))
+    freeze, cost = _frozen_layers(options, start), _operations(options, start, example)
     an_epoch = len(train) / batch_size
     # Less text needs more passes. A new network has more to learn, but is small.
     epochs = np.clip((2.5e6 / train.tokens) ** 0.4, 1, 30) * (1 if pretrained else 3)
@@ -72,8 +85,9 @@ def plan_recipe(
     )
 
 
-def _frozen_layers(config: Config) -> int:
-    return config.layers // 3 if config.layers <= 6 else config.layers // 2
+def _frozen_layers(options: TrainOptions, start: Start) -> int:
+    layers = start.config.layers if start.stored and not options.lora else 0
+    return given(options.freeze, layers // 3 if layers <= 6 else layers // 2)
 
 
 def _rate(config: Config, freeze: int, lora: int | None, batch_size: int, optimizer: str) -> float:
@@ -82,7 +96,9 @@ def _rate(config: Config, freeze: int, lora: int | None, batch_size: int, optimi
     return min(lr * (8 if lora else 1) * (2 if optimizer == "muon" else 1), 2e-3)
 
 
-def _operations(config: Config, freeze: int, lora: bool, length: float) -> float:
+def _operations(options: TrainOptions, start: Start, length: float) -> float:
     """Of training on one token: two a weight going forward, and as many for each gradient."""
-    passes = config.layers + (config.layers - freeze) * (1 if lora else 2)
+    config, length = start.config, min(length, start.window)
+    trained = config.layers - _frozen_layers(options, start)
+    passes = config.layers + trained * (1 if options.lora else 2)
     return passes * (2 * config.layer_weights + 12 * length * config.d_model)

@@ -13,7 +13,6 @@ from headway.config import Config
 from headway.data.documents import DocumentBatch, Documents
 from headway.data.inputs import Inputs
 from headway.data.labelled import Labelled, read_labelled
-from headway.data.split import hold_out
 from headway.errors import OptionError
 from headway.nn import Transformer
 from headway.options import Data, DecodingOptions, LabelOptions, OutputOptions, TrainOptions, flag
@@ -31,9 +30,9 @@ from headway.tasks.classify.predict import (
     check_can_classify,
     odds,
     outputs,
-    taken,
 )
-from headway.tasks.classify.recipe import plan_recipe
+from headway.tasks.classify.recipe import affordable_rows, plan_recipe
+from headway.tasks.classify.splits import given_splits, with_validation, worth_reading
 from headway.tasks.results import Unusable, write_results
 from headway.text.windows import Windows
 
@@ -62,11 +61,15 @@ class Classify:
         data = sources["train"]
         if options.best_by not in (None, *METRICS[data.kind]):
             raise OptionError(f"Here --best-by must be one of {', '.join(METRICS[data.kind])}.")
-        rows = _split(sources, options)
-        start = bases.choose(data, rows["train"][0], options, operations_left(), runtime)
+        rows = given_splits(sources, runtime)
+        start = bases.choose(data, options, operations_left(), runtime)
+        affordable = affordable_rows(options, start, data, operations_left())
+        rows = with_validation(rows, data, options, affordable)
+        counts = {name: len(each.texts) for name, each in rows.items()}
+        rows["train"] = worth_reading(rows["train"], options, affordable)
 
         cutter = Windows(start.tokenizer, start.window, data.pairs is not None)
-        targets = rows["train"][2]
+        targets = rows["train"].targets
         has_bias = start.config.has_bias("labels")
         weights = class_weights(targets, data.kind, start.config.num_labels, has_bias)
         scale = number_scale(targets, data.kind, has_bias)
@@ -80,18 +83,17 @@ class Classify:
         recipe = plan_recipe(
             options, start, splits["train"], splits.get("valid"), operations_left()
         )
-        _note_overlap(sources, runtime)
-        _describe(data, splits, start.window, options, runtime)
-        seen = recipe.expected_steps * recipe.batch_size / len(splits["train"])
+        _describe(data, counts, splits["train"], start.window, options, runtime)
+        seen = recipe.expected_steps * recipe.batch_size / counts["train"]
         if seen < 0.9 and not (options.steps or options.epochs):
             runtime.note(
-                f"The budget covers {seen:.0%} of the rows. --epochs 1 trains on them all."
+                f"The budget covers about {seen:.1%} of the rows. --epochs 1 trains on them all."
             )
 
         info: dict[str, Any] = {"labels": data.labels or ["value"], "window": start.window}
         if start.stored:
             info["base"] = start.stored.name
-        summary = data.summary | {"split": {name: len(each) for name, each in splits.items()}}
+        summary = data.summary | {"split": counts}
         location = start.stored.location if start.stored else None
         return Plan(start.config, start.tokenizer, recipe, summary, {}, location, info)
 
@@ -173,32 +175,6 @@ class Classify:
         return {"examples": len(targets), "skipped": len(source.skipped), **scores}
 
 
-Rows = tuple[list[str], list[str] | None, np.ndarray]
-
-
-def _split(sources: dict[str, Labelled], options: TrainOptions) -> dict[str, Rows]:
-    """Each split's texts, second texts and targets."""
-    data = sources["train"]
-    splits = {}
-    for name, each in sources.items():
-        if (each.pairs is None) != (data.pairs is None):
-            raise OptionError(f"--{name} and the training data must both be pairs, or neither.")
-        splits[name] = each.texts, each.pairs, targets_for(each, data.labels, "the training data")
-    fraction = 0.0 if "valid" in sources else options.valid_fraction
-    if fraction is None:
-        fraction = _default_fraction(len(data.texts), data.kind)
-    if fraction and (held := hold_out(data, fraction, options.seed or 0)).any():
-        for name, places in ("train", np.flatnonzero(~held)), ("valid", np.flatnonzero(held)):
-            splits[name] = *taken(data.texts, data.pairs, places.tolist()), data.targets[places]
-    return splits
-
-
-def _default_fraction(rows: int, kind: str) -> float:
-    """Enough to calibrate on and no more. Several labels each need a threshold too."""
-    wanted = 1000 if kind == "multi" else 500
-    return min(0.125, max(wanted / rows, 0.02), 10 * wanted / rows)
-
-
 def _calibrated(
     network: Transformer, valid: Examples, labels: list[str], runtime: Runtime
 ) -> tuple[fitting.Affine, np.ndarray, dict[str, Any]]:
@@ -211,33 +187,24 @@ def _calibrated(
     return affine, thresholds, measure(found, valid.targets, kind, thresholds, labels)
 
 
-def _note_overlap(sources: dict[str, Labelled], runtime: Runtime) -> None:
-    others = {name: each for name, each in sources.items() if name != "train"}
-    known = set(sources["train"].text_keys()) if others else set()
-    for name, each in others.items():
-        if seen := sum(key in known for key in each.text_keys()):
-            runtime.note(
-                f"--{name}: {seen:,} rows are in the training data too, which flatters scores."
-            )
-
-
 def _describe(
     data: Labelled,
-    splits: dict[str, Examples],
+    counts: dict[str, int],
+    train: Examples,
     window: int,
     options: TrainOptions,
     runtime: Runtime,
 ) -> None:
-    counts = ", ".join(f"{len(each):,} {name}" for name, each in splits.items())
+    rows = ", ".join(f"{count:,} {name}" for name, count in counts.items())
     count = len(data.labels)
     answers = {"single": f"one of {count:,} labels", "multi": f"any of {count:,} labels"}
     columns = data.columns
     inputs = " and ".join(map(repr, [*columns["text"], *filter(None, [columns["pair"]])]))
     target = f" in {columns['target']!r}" if columns["target"] else ""
-    runtime.note(f"Data: {inputs} to {answers.get(data.kind, 'a number')}{target}; rows: {counts}")
-    if long := int((np.diff(splits["train"].firsts) > 1).sum()):
+    runtime.note(f"Data: {inputs} to {answers.get(data.kind, 'a number')}{target}; rows: {rows}")
+    if long := int((np.diff(train.firsts) > 1).sum()):
         runtime.note(f"Texts of over {window} tokens, which are read in windows: {long:,}.")
-    if "valid" not in splits:
+    if "valid" not in counts:
         why = "as asked" if options.valid_fraction == 0 else "as the data is too small to split"
         runtime.note(
             f"Nothing was held out, {why}: no validation is scored, and nothing is calibrated."

@@ -1,0 +1,65 @@
+"""Which rows are trained on, and which are scored."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from headway.data.labelled import Labelled
+from headway.data.split import hold_out
+from headway.errors import OptionError
+from headway.options import TrainOptions
+from headway.runtime import Runtime
+from headway.tasks.classify.labels import targets_for
+from headway.tasks.classify.predict import taken
+
+_MARGIN = 4  # on the rows that a budget is expected to cover
+_ALWAYS_READ = 20_000  # rows; so few take no time to tokenize
+
+
+class Rows(NamedTuple):
+    texts: list[str]
+    pairs: list[str] | None
+    targets: np.ndarray
+
+    def at(self, places: np.ndarray) -> "Rows":
+        return Rows(*taken(self.texts, self.pairs, places.tolist()), self.targets[places])
+
+
+def given_splits(sources: dict[str, Labelled], runtime: Runtime) -> dict[str, Rows]:
+    data, splits = sources["train"], {}
+    known = set(data.text_keys()) if len(sources) > 1 else set()
+    for name, each in sources.items():
+        if (each.pairs is None) != (data.pairs is None):
+            raise OptionError(f"--{name} and the training data must both be pairs, or neither.")
+        targets = targets_for(each, data.labels, "the training data")
+        splits[name] = Rows(each.texts, each.pairs, targets)
+        if name != "train" and (seen := sum(key in known for key in each.text_keys())):
+            runtime.note(f"--{name}: Rows that are in the training data too: {seen:,}.")
+    return splits
+
+
+def with_validation(
+    splits: dict[str, Rows], data: Labelled, options: TrainOptions, affordable: float
+) -> dict[str, Rows]:
+    """`affordable` is about how many rows the budget can train on."""
+    fraction = 0.0 if "valid" in splits else options.valid_fraction
+    if fraction is None:  # enough to calibrate on; several labels each need a threshold too
+        rows, wanted = len(data.texts), 1000 if data.kind == "multi" else 500
+        held_rows = min(rows / 8, max(wanted, rows / 50), 10 * wanted, max(affordable / 10, 100))
+        fraction = held_rows / rows
+    if not fraction or not (held := hold_out(data, fraction, options.seed or 0)).any():
+        return splits
+    whole = splits["train"]
+    return splits | {
+        "train": whole.at(np.flatnonzero(~held)),
+        "valid": whole.at(np.flatnonzero(held)),
+    }
+
+
+def worth_reading(train: Rows, options: TrainOptions, affordable: float) -> Rows:
+    """All the rows, or a random share if the budget could not come near the end of them."""
+    count = max(_MARGIN * affordable, _ALWAYS_READ)
+    if options.epochs or count >= len(train.texts):
+        return train
+    random = np.random.default_rng(options.seed or 0)
+    return train.at(random.choice(len(train.texts), int(count), replace=False))
