@@ -102,6 +102,7 @@ def test_spellings_merge_into_the_commonest():
     found = answers("spam", "Spam ", "Spam", " SPAM", "ham")
     assert found.summary["labels"] == {"ham": 1, "Spam": 4} and "merged" in found.notes[0]
     assert label_key(" Café") == label_key("CAFE\u0301") and label_key("1.0") == label_key("1")
+    assert label_key("Very  good.\u200b") == label_key("very good") != label_key("very good...")
 
 
 @pytest.mark.parametrize("both", ["b | A|a", ["a", "b"], '["a", "b"]', "['a' 'b']", "['a', 'b']"])

@@ -28,7 +28,7 @@ class Answers(NamedTuple):
 def label_key(name: str) -> str:
     """Equal for the spellings of one label. Tools that pass 1 through a float write 1.0."""
     key = " ".join(unicodedata.normalize("NFKC", name).strip(_UNSEEN).casefold().split())
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", key)
+    return re.sub(r"^(-?\d+)\.0+$|(?<=\w)\.$", r"\1", key)
 
 
 def read_answers(cells: Counter[str], kind: Kind | None, separator: str | None) -> Answers:
