@@ -6,7 +6,7 @@ import random
 from functools import partial
 from pathlib import Path
 
-from benchmarks.process import compile_kernels, report, run
+from benchmarks.process import Finished, compile_kernels, report, run
 
 DISTILBERT = "distilbert/distilbert-base-uncased"
 _BATCH = 32
@@ -34,7 +34,7 @@ def training_speed(data: Path, folder: Path) -> None:
         report(f"{name}: Headway", _figures(rate, tokens, peak))
         peers = [("default", _write(folder / "few.csv", rows[: fewer * _BATCH])), ("tuned", table)]
         for (peer, path), target in zip(peers, targets, strict=True):
-            theirs, their_peak = _trainer(path, tuned=peer == "tuned")
+            theirs, (_, _, their_peak) = _trainer(path, tuned=peer == "tuned")
             figures = f"{_figures(theirs, tokens, their_peak)}  {rate / theirs:.2f}x"
             met = rate >= target * theirs and peak <= their_peak
             report(f"  {peer} Trainer", figures, f"{target}x in no more memory", met)
@@ -43,8 +43,8 @@ def training_speed(data: Path, folder: Path) -> None:
 def banking(data: Path, folder: Path) -> None:
     compile_kernels()
     rows = shuffled(data / "banking77/train.csv")
-    rate, _ = _trainer(_write(folder / "slice.csv", rows[: 100 * _BATCH]), tuned=True)
-    theirs = 5 * len(rows) / rate
+    rate, finished = _trainer(_write(folder / "slice.csv", rows[: 100 * _BATCH]), tuned=True)
+    theirs = finished.seconds + (5 * len(rows) - 100 * _BATCH) / rate  # a whole process, as ours is
     report("tuned Trainer, 5 epochs, from 100 steps", f"{theirs:6.0f} s")
     runs = [
         _trained_and_tested(data / "banking77", folder, "--base", DISTILBERT, "--seed", seed)
@@ -91,14 +91,14 @@ def _trained_and_tested(source: Path, folder: Path, *options: object) -> tuple[d
     return json.loads(run("headway", *arguments).output), seconds
 
 
-def _train(table: Path, folder: Path, *options: object):
+def _train(table: Path, folder: Path, *options: object) -> Finished:
     out = "--out", folder / "model", "--overwrite", "--quiet"
     return run("headway", "train", "classify", table, *out, *options)
 
 
-def _trainer(table: Path, tuned: bool) -> tuple[float, int]:
+def _trainer(table: Path, tuned: bool) -> tuple[float, Finished]:
     finished = run("benchmarks.trainer", DISTILBERT, table, *["--tuned"] * tuned)
-    return _rate(json.loads(finished.output)), finished.peak_bytes
+    return _rate(json.loads(finished.output)), finished
 
 
 def _rate(step_ends: list[float]) -> float:

@@ -48,7 +48,7 @@ def with_filler(lengths: np.ndarray) -> tuple[Layout, np.ndarray]:
     the sequence that each is read from.
     """
     total, longest = int(lengths.sum()), int(lengths.argmax())
-    step = 64 if total > 1024 else 32 if total > 512 else 16
+    step = 64 if total > 1280 else 32 if total > 768 else 16
     whole, part = divmod(-total % step, lengths[longest])
     filler = np.array([lengths[longest]] * whole + [part] * bool(part), np.int64)
     source = np.append(np.arange(len(lengths)), np.full_like(filler, longest))
