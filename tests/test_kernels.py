@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 from torch.testing import assert_close
@@ -66,6 +66,7 @@ def test_packed_attention(dtype, query_lengths, d_k, kind):
 
 
 @given(dtypes, lengths, st.booleans(), st.sampled_from([0, 3, 40]))
+@example(torch.float32, [70], False, 3)  # a block's reach ends within a tile
 def test_local_attention(dtype, counts, causal, reach):
     layout = Layout(counts)
     q, k, v = (strided(layout.offsets[-1], 2, 32, dtype=dtype) for _ in range(3))

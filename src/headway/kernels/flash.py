@@ -63,6 +63,13 @@ def _carve(after: Matrix, rows: int, columns: int) -> Matrix:
 
 
 @helper
+def _in_reach(start: int, end: int, keys: int) -> tuple[int, int]:
+    """The first key and the count, in whole tiles of four, since `_multiply` writes whole tiles."""
+    low = max(start, 0) // 4 * 4
+    return low, min((end + 3) // 4 * 4, keys) - low
+
+
+@helper
 def _write(out: Matrix, row: int, column: int, left: Any, right: Any, keep: bool) -> None:
     if keep:
         left, right = left + load(out, row, column), right + load(out, row, column + LANES)
@@ -140,8 +147,7 @@ def _forward(
     _copy(value, v, keys, padded, d_k, 1.0)
     for first in range(0, queries, BLOCK):
         count = min(BLOCK, queries - first)
-        low = max(first - back, 0) // 4 * 4
-        seen = min(first + count + ahead, keys) - low
+        low, seen = _in_reach(first - back, first + count + ahead, keys)
         _copy(at(query, first, 0), q, count, BLOCK, d_k, 1 / math.sqrt(d_k))
         _transpose(q, q_t, d_k)
         _score(at(k, low, 0), q_t, scores, seen, d_k, first - low, back, ahead)
@@ -184,8 +190,7 @@ def _backward(
     _copy(k, k_grad, 0, 2 * padded, d_k, 1.0)  # zeros v_grad too
     for first in range(0, queries, BLOCK):
         count = min(BLOCK, queries - first)
-        low = max(first - back, 0) // 4 * 4
-        seen = min(first + count + ahead, keys) - low
+        low, seen = _in_reach(first - back, first + count + ahead, keys)
         _copy(at(query, first, 0), q, count, BLOCK, d_k, scale)
         _copy(at(grad, first, 0), g, count, BLOCK, d_k, 1.0)
         _transpose(q, block_t, d_k)
