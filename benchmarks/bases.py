@@ -12,7 +12,6 @@ BASES = [
     "sentence-transformers/all-MiniLM-L12-v2",
     "distilbert/distilroberta-base",
     "FacebookAI/roberta-base",
-    "answerdotai/ModernBERT-base",
 ]
 
 
