@@ -3,12 +3,17 @@
 Nothing here needs the network.
 """
 
+import atexit
 import json
+import shutil
+import tempfile
+import warnings
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import sentencepiece
 import tokenizers
 import torch
 import transformers
@@ -20,10 +25,12 @@ from headway.nn import Packed
 ENCODERS = ["bert", "distilbert", "roberta", "xlm-roberta", "modernbert"]
 DECODERS = ["gpt2", "llama", "qwen2", "qwen3"]
 FAMILIES = ENCODERS + DECODERS
+ENCODER_DECODERS = ["t5", "flan-t5", "bart", "marian"]
 CONTEXT = 128
 HEADS = {
     "classify": "AutoModelForSequenceClassification",
     "generate": "AutoModelForCausalLM",
+    "translate": "AutoModelForSeq2SeqLM",
     "masked": "AutoModelForMaskedLM",
     "tag": "AutoModelForTokenClassification",
     "answer": "AutoModelForQuestionAnswering",
@@ -34,7 +41,19 @@ _COMMON = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 _BERT = _COMMON | {"intermediate_size": 48, "max_position_embeddings": CONTEXT}
 _ROBERTA = _BERT | {"max_position_embeddings": CONTEXT + 2, "type_vocab_size": 1}
 _LLAMA = _BERT | {"num_key_value_heads": 2, "rope_theta": 500.0}
+_T5 = {"d_model": 32, "d_kv": 32, "d_ff": 48, "num_layers": 2, "num_heads": 2}
+_T5 |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 20}
+_T5 |= {"decoder_start_token_id": 0, "n_positions": CONTEXT}
+_BART = {"d_model": 32, "max_position_embeddings": CONTEXT}
+for _side in "encoder", "decoder":
+    _BART |= {f"{_side}_layers": 2, f"{_side}_attention_heads": 4, f"{_side}_ffn_dim": 48}
 _SETTINGS = {
+    "t5": _T5,
+    "flan-t5": _T5
+    | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "num_decoder_layers": 1},
+    "bart": _BART,
+    "marian": _BART
+    | {"scale_embedding": True, "activation_function": "swish", "decoder_start_token_id": 2},
     "bert": _BERT,
     "distilbert": _COMMON | {"hidden_dim": 48, "max_position_embeddings": CONTEXT},
     "roberta": _ROBERTA | {"layer_norm_eps": 1e-5},
@@ -58,18 +77,22 @@ def write_checkpoint(folder, family, head=None, labels=("no", "maybe", "yes"), *
 
     Further keywords are settings of the family's config.
     """
-    head = head or ("masked" if family in ENCODERS else "generate")
+    usual = "translate" if family in ENCODER_DECODERS else "generate"
+    head = head or ("masked" if family in ENCODERS else usual)
     tokenizer = small_tokenizer(family)
     ids = {f"{r}_token_id": getattr(tokenizer, f"{r}_token_id") for r in ("pad", "bos", "eos")}
     if head in ("classify", "tag"):
         settings["id2label"] = dict(enumerate(labels))
     settings = _SETTINGS[family] | ids | {"vocab_size": len(tokenizer)} | settings
-    config = transformers.AutoConfig.for_model(family, **settings)
+    config = transformers.AutoConfig.for_model(family.removeprefix("flan-"), **settings)
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(0)
         network = getattr(transformers, HEADS[head]).from_config(config)
         for weight in network.parameters():  # norms and biases too, or swapping them would pass
-            weight.add_(0.1 * torch.randn_like(weight))
+            if weight.requires_grad:
+                weight.add_(0.1 * torch.randn_like(weight))
+        if family == "marian":
+            network.final_logits_bias.normal_()
     network.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return Path(folder)
@@ -82,7 +105,13 @@ def small_tokenizer(family):
         return transformers.BertTokenizer(_word_pieces())
     if family == "xlm-roberta":
         return transformers.XLMRobertaTokenizer(_unigrams())
-    if family == "roberta":
+    if family.endswith("t5"):
+        scored = [(token, 0.0) for token in ("<pad>", "</s>", "<unk>")] + _unigrams()[5:]
+        scored = [(piece, score) for piece, score in scored if "\n" not in piece]
+        return transformers.T5Tokenizer(scored, extra_ids=0)
+    if family == "marian":
+        return _marian_tokenizer()
+    if family in ("roberta", "bart"):
         return transformers.RobertaTokenizer(*_parts(_byte_pairs(_ANGLES)))
     if family == "modernbert":
         core = _byte_pairs(_BRACKETS)
@@ -101,6 +130,28 @@ def small_tokenizer(family):
         extra_special_tokens=["<|im_start|>"],
         chat_template=CHAT_TEMPLATE,
     )
+
+
+def _marian_tokenizer():
+    """Each language has pieces of its own, and the model has two languages to write."""
+    folder, pieces = Path(tempfile.mkdtemp()), ["</s>", "<unk>", "<pad>", ">>deu<<", ">>fra<<"]
+    atexit.register(shutil.rmtree, folder)
+    for name, size in ("source", 200), ("target", 150):
+        with (folder / f"{name}.spm").open("wb") as file:
+            sentencepiece.SentencePieceTrainer.train(
+                sentence_iterator=iter("\n".join(_TEXT).splitlines()),
+                model_writer=file,
+                vocab_size=size,
+                character_coverage=1.0,
+                minloglevel=2,
+            )
+        model = sentencepiece.SentencePieceProcessor(str(folder / f"{name}.spm"))
+        pieces += map(model.id_to_piece, range(3, size))
+    ids = {piece: number for number, piece in enumerate(dict.fromkeys(pieces))}
+    (folder / "vocab.json").write_text(json.dumps(ids))
+    files = (str(folder / name) for name in ("source.spm", "target.spm", "vocab.json"))
+    with warnings.catch_warnings(action="ignore"):  # of a library that it does not use
+        return transformers.MarianTokenizer(*files, source_lang="en", target_lang="gem")
 
 
 def _parts(core):
@@ -205,7 +256,8 @@ def assert_parity(stored, ours, theirs, inputs, gradients=True):
         padded["token_type_ids"] = packed.layout.pad(segments).where(mask, 0)
 
     with torch.set_grad_enabled(gradients):
-        actual, expected = ours(packed).logits, theirs(**padded, attention_mask=mask.long())[0]
+        actual, found = ours(packed).logits, theirs(**padded, attention_mask=mask.long())
+    expected = torch.stack(found[:2], dim=-1) if ours.config.head == "span" else found[0]
     expected = expected if ours.config.head == "labels" else expected[mask]
     errors = [relative_error(actual, expected)]
     if gradients:
@@ -217,10 +269,32 @@ def assert_parity(stored, ours, theirs, inputs, gradients=True):
     return errors
 
 
+def assert_parity_with_source(stored, ours, theirs, sources, targets, gradients=True):
+    """As `assert_parity`, for an encoder-decoder."""
+    source, target = (Packed.of(stored.tokenizer.encode(x, frame=True)) for x in (sources, targets))
+    masks = [each.layout.mask("cpu") for each in (source, target)]
+    padded = source.layout.pad(source.ids), target.layout.pad(target.ids)
+    with torch.set_grad_enabled(gradients):
+        actual = ours(target, source=source).logits
+        expected = theirs(padded[0], masks[0].long(), padded[1]).logits[masks[1]]
+    errors = [relative_error(actual, expected)]
+    with torch.no_grad():
+        unpacked = ours(padded[1], masks[1], source=padded[0], source_mask=masks[0]).logits
+        assert relative_error(unpacked[masks[1]], expected) < 1e-4
+    if gradients:
+        actual.backward(direction := torch.randn_like(expected))
+        expected.backward(direction)
+        errors.append(_gradient_error(family_of(stored.settings), ours, theirs))
+    assert max(errors) < 1e-4, errors
+    return errors
+
+
 def _gradient_error(family, ours, theirs):
     expected = {k.removeprefix(family.prefix): w.grad for k, w in theirs.named_parameters()}
     errors = []
     for name, weight in ours.named_parameters():
+        if name == "head.bias":  # theirs is never trained
+            continue
         # Stacked, since the gradient of the keys' bias alone is nothing but rounding.
         parts = family.export(name, weight.grad, ours.config)
         wanted = torch.cat([expected[key.removeprefix(family.prefix)] for key in parts])

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 import headway
-from headway.decoding.loop import Sequence
 from headway.decoding.pieces import TextStream
-from headway.decoding.sampling import Sampling, choose
+from headway.decoding.sampling import Sampling, choose, constrain
+from headway.decoding.sequence import Sequence
 from headway.text.learn import learn_tokenizer
 
 PROMPTS = ["The object", "", "A class can implement certain operations that are", "x" * 300, "If"]
@@ -38,7 +38,8 @@ def test_sampling_has_the_odds_that_transformers_gives(temperature, k, p):
 
 def test_extreme_draws_never_choose_a_suppressed_token():
     settings = Sampling(suppress_tokens=(0, 3))
-    assert choose(torch.zeros(2, 4), settings, [0.0, 1 - 1e-16]) == [1, 2]
+    constrain(logits := torch.zeros(2, 4), settings, [([1], [])] * 2)
+    assert choose(logits, settings, [0.0, 1 - 1e-16]) == [1, 2]
 
 
 @pytest.mark.parametrize("options", [{"temperature": 0}, {"seed": 3, "top_p": 0.9, "stop": "the"}])

@@ -29,14 +29,12 @@ from conftest import SENTENCES
 from safetensors.torch import load_file, save_file
 from tokenizers.processors import TemplateProcessing
 
+import headway
 from headway import ModelError, kernels
 from headway.checkpoint.folder import Bundle, load_folder, save_folder
 from headway.checkpoint.stored import Stored
 from headway.config import STYLES, Config
-from headway.decoding.generation import Generator
 from headway.nn import Packed, Transformer
-from headway.options import DecodingOptions, RuntimeOptions
-from headway.runtime import Runtime
 from headway.text.learn import learn_tokenizer
 
 TEXTS = ["a", "The object of a class. " * 6, "Special names are good"]
@@ -87,7 +85,11 @@ def same(first, second):
 
 
 @pytest.mark.parametrize(
-    ("family", "head"), [(f, "classify") for f in FAMILIES] + [(f, "generate") for f in DECODERS]
+    ("family", "head"),
+    [(f, "classify") for f in FAMILIES]
+    + [(f, "generate") for f in DECODERS]
+    + [(f, head) for f in ENCODERS for head in ("tag", "answer")]
+    + [("bart", "classify")],
 )
 def test_logits_and_gradients_agree_before_and_after_saving(written, family, head):
     stored = check(written(family, head), head)
@@ -138,7 +140,7 @@ def test_the_tuned_kernels_agree(written, family, head):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_new_classifier_gives_the_same_scores_in_a_batched_pipeline(written, family):
     stored = Stored(written(family))
-    bundle = stored.bundle(stored.network(stored.classifier_config(2, "single")))
+    bundle = stored.bundle(stored.network(stored.with_head("labels", 2, "single")))
     bundle.info = {"task": "classify", "labels": ["bad", "good"], "window": 100}
     torch.nn.init.normal_(bundle.network.head.projection.weight)
     save_folder(bundle, Path("m"))
@@ -167,32 +169,35 @@ def test_a_decoder_whose_inputs_end_in_its_padding_token_is_saved_with_another(w
 
 
 @pytest.mark.parametrize("family", DECODERS)
-def test_greedy_decoding_gives_the_same_tokens(written, family):
+@pytest.mark.parametrize(("beams", "ban"), [(1, 0), (3, 2)])
+def test_decoding_gives_the_same_tokens(written, family, beams, ban):
     bundle, theirs = load_folder(written(family)), their_network(written(family), "generate")
-    options = DecodingOptions.of({"max_new_tokens": 12, "temperature": 0})
-    generator = Generator(bundle, options, Runtime(RuntimeOptions.of({"precision": "fp32"})))
+    model = headway.load(written(family), precision="fp32")
+    results = model.generate(TEXTS, max_new_tokens=12, beams=beams, no_repeat_ngram=ban)
     prompts = bundle.tokenizer.encode(TEXTS, frame=True)
-    for ids, result in zip(prompts, generator.results(TEXTS), strict=True):
-        expected = theirs.generate(torch.tensor([ids]), max_new_tokens=12, do_sample=False)[0]
-        whole = bundle.tokenizer.decode(expected.tolist(), special=True)
+    for ids, result in zip(prompts, results, strict=True):
+        settings = {"max_new_tokens": 12, "num_beams": beams, "no_repeat_ngram_size": ban}
+        expected = theirs.generate(torch.tensor([ids]), do_sample=False, **settings)[0].tolist()
+        expected = expected[:-1] if result.finish_reason == "stop" else expected
+        whole = bundle.tokenizer.decode(expected, special=True)
         assert bundle.tokenizer.decode(ids, special=True) + result.text == whole
 
 
 @pytest.mark.parametrize("family", ENCODERS)
 @pytest.mark.parametrize("head", ["masked", "tag", "answer"])
-def test_other_heads_are_left_aside(written, family, head):
+def test_other_heads_give_way_to_a_classifiers(written, family, head):
     stored = Stored(folder := written(family, head))
-    assert stored.config.head == "none" and stored.config.max_len == CONTEXT
-    assert stored.info == {"task": None, "metrics": {}, "data": {}}
-    assert_parity(stored, stored.network(), their_network(folder, head).base_model, INPUTS, False)
-    projection = stored.network(stored.classifier_config(3, "single")).head.projection
+    assert stored.config.max_len == CONTEXT
+    body = stored.network(stored.with_head("none"))
+    assert_parity(stored, body, their_network(folder, head).base_model, INPUTS, False)
+    projection = stored.network(stored.with_head("labels", 3, "single")).head.projection
     assert projection.weight.std() < 0.03 and not projection.bias.any()
 
 
 def test_stored_parts_of_a_head_are_kept_and_the_rest_follow_the_seed(written):
     for kind, name in (("bert", "bare"), "pooler.dense"), (("modernbert",), "head.dense"):
         stored = Stored(folder := written(*kind))
-        head = stored.network(stored.classifier_config(5, "multi")).head
+        head = stored.network(stored.with_head("labels", 5, "multi")).head
         assert head.dense.weight.equal(load_file(folder / "model.safetensors")[f"{name}.weight"])
 
     stored, before = Stored(written("roberta", "classify")), torch.get_rng_state()
@@ -202,7 +207,7 @@ def test_stored_parts_of_a_head_are_kept_and_the_rest_follow_the_seed(written):
     assert new.head.dense.weight.equal(trained.head.dense.weight) and not same(new, trained)
     torch.set_rng_state(before)
     assert same(stored.network(new_head=True), new)
-    assert stored.network(stored.classifier_config(7, "single")).head.projection.out_features == 7
+    assert stored.network(stored.with_head("labels", 7, "single")).head.projection.out_features == 7
 
 
 @pytest.mark.parametrize(
@@ -274,13 +279,15 @@ def test_other_names_for_the_same_tensors(copy_of, kind, change):
     rewrite(folder, change)
     stored = Stored(folder)
     assert same(stored.network(), expected)
-    assert same(stored.network(stored.classifier_config(2, "single")).stacks[0], expected.stacks[0])
+    assert same(
+        stored.network(stored.with_head("labels", 2, "single")).stacks[0], expected.stacks[0]
+    )
 
 
 @pytest.mark.parametrize(
     ("family", "settings", "message"),
     [
-        ("bert", {"model_type": "t5"}, "'t5'; supported are bert, distilbert, roberta"),
+        ("bert", {"model_type": "mt5"}, "'mt5'; supported are bert, distilbert, roberta"),
         ("bert", {"model_type": None, "architectures": None, "architecture": "resnet18"}, "resnet"),
         ("bert", {"position_embedding_type": "relative_key"}, "relative_key"),
         ("bert", {"is_decoder": True}, "is_decoder"),
@@ -369,7 +376,7 @@ def test_weights_outlive_their_file(copy_of, written):
 def test_loading_a_folder_imports_nothing_slow(written):
     script = (
         "import sys; from headway.checkpoint.stored import Stored; s = Stored(sys.argv[1]);"
-        "s.bundle(s.network(s.classifier_config(2, 'single')));"
+        "s.bundle(s.network(s.with_head('labels', 2)));"
         "assert not {'torch._dynamo', 'huggingface_hub', 'transformers'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", script, written("bert")], check=True)
@@ -421,7 +428,7 @@ def test_a_design_that_no_class_has_is_saved_as_our_own(change):
 def test_our_own_language_models_become_classifiers(style):
     base = from_scratch(decoder_layers=1, **STYLES[style])
     stored = Stored("m")
-    network = stored.network(stored.classifier_config(2, "single"))
+    network = stored.network(stored.with_head("labels", 2, "single"))
     assert network.config.pooling == "last" and same(network.decoder, base.network.decoder)
     save_folder(stored.bundle(network), Path("m"))
     tokens = Packed.of(base.tokenizer.encode(SENTENCES))

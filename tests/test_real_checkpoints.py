@@ -12,12 +12,10 @@ from checkpoints import (
     their_tokenizer,
 )
 
+import headway
 from headway import ModelError
 from headway.checkpoint.folder import save_folder
 from headway.checkpoint.stored import Stored
-from headway.decoding.generation import Generator
-from headway.options import DecodingOptions, RuntimeOptions
-from headway.runtime import Runtime
 
 pytestmark = pytest.mark.hub
 
@@ -52,12 +50,11 @@ def slow(*values):
 def test_an_encoder_agrees_as_published_and_as_a_saved_classifier(name):
     stored = Stored(name, quiet=True)
     assert_same_tokens(stored.tokenizer, their_tokenizer(name))
-    trained = stored.config.head == "labels"
-    theirs = their_network(name, "classify" if trained else "bare", whole=False)
+    theirs = their_network(name, stored.info["task"] or "bare", whole=False)
     published = assert_parity(stored, stored.network(), theirs, [*INPUTS, LONG], gradients=False)
     del theirs
 
-    bundle = stored.bundle(stored.network(stored.classifier_config(3, "single")))
+    bundle = stored.bundle(stored.network(stored.with_head("labels", 3, "single")))
     bundle.info["labels"] = ["a", "b", "c"]
     save_folder(bundle, Path("m"))
     assert_same_tokens(stored.tokenizer, their_tokenizer("m"))
@@ -83,10 +80,9 @@ def test_a_language_model_agrees_and_gives_the_same_greedy_text(name):
     errors = assert_parity(stored, bundle.network, theirs, INPUTS)
     print(name, *(f"{error:.1e}" for error in errors))
 
-    options = DecodingOptions.of({"max_new_tokens": 16})
-    generator = Generator(bundle, options, Runtime(RuntimeOptions.of({"precision": "fp32"})))
     prompts = ["Once upon a time", "The capital of France is"]
-    for prompt, result in zip(prompts, generator.results(prompts), strict=True):
+    results = headway.load(name, precision="fp32").generate(prompts, max_new_tokens=16)
+    for prompt, result in zip(prompts, results, strict=True):
         ids = torch.tensor([tokenizer(prompt).input_ids])
         mask = torch.ones_like(ids)
         whole = theirs.generate(ids, attention_mask=mask, max_new_tokens=16, do_sample=False)[0]

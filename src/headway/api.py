@@ -4,36 +4,41 @@ import os
 import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any, overload
+from typing import Any
 
 import torch
 
+from headway.checkpoint.card import sample_arguments
 from headway.checkpoint.folder import Bundle, check_destination, save_folder
 from headway.checkpoint.stored import Stored
-from headway.data.inputs import parts_of, read_inputs
+from headway.data.inputs import parts_of
 from headway.data.labelled import label_key
 from headway.data.output import check_output
-from headway.data.text import checked_texts
-from headway.decoding.generation import Generation, Generator
+from headway.data.table import is_table
+from headway.decoding.generation import Generation
 from headway.errors import DataError, ModelError, OptionError
 from headway.nn import Packed, Transformer
 from headway.options import (
+    USE,
     Data,
     DataOptions,
-    DecodingOptions,
+    GenerateOptions,
     LabelOptions,
+    Options,
     OutputOptions,
     RuntimeOptions,
     TrainOptions,
     as_path,
+    flag,
     parted,
 )
 from headway.runtime import Runtime
-from headway.tasks import task_named
-from headway.tasks.classify import Classification, Classifier
+from headway.tasks import task_named, trainable_named
+from headway.tasks.base import Task
 from headway.tasks.results import Unusable, write_results
+from headway.tasks.writing.prompts import Prompter
 from headway.text.tokenizer import Tokenizer
 from headway.text.windows import Windows
 from headway.training.run import Run
@@ -59,51 +64,80 @@ class Model:
 
     @property
     def labels(self) -> list[str]:
-        """A classifier's, in the order of its logits."""
+        """A classifier's or a tagger's, in the order of its logits."""
         return self._bundle.info.get("labels", [])
+
+    @property
+    def sample_arguments(self) -> str:
+        """What could follow the model's name in a command."""
+        return sample_arguments(self._bundle.info)
 
     @property
     def reads_pairs(self) -> bool:
         return bool(self._bundle.info["data"].get("columns", {}).get("pair"))
 
-    @overload
-    def classify(self, text: str | Mapping[str, str]) -> Classification: ...
-    @overload
-    def classify(self, text: Iterable[Any]) -> list[Classification]: ...
-    def classify(self, text: Any, **unknown: Any) -> Classification | list[Classification]:
+    def classify(self, text: Any, **options: Any) -> Any:
         """Label a text or a dict of its parts, or each of a list or frame of them."""
-        self._check_trained()
-        for name in unknown:
+        for name in options:
             raise OptionError(f"classify has no option {name!r}. For a pair, pass a dict.")
-        classifier = Classifier(self._bundle, self._runtime)
-        items = [text] if (one := _is_one(text)) else text
-        found = classifier.each(*parts_of(items, classifier.like), {})
-        results = [Classification(error=x.error) if isinstance(x, Unusable) else x for x in found]
-        if one and results[0].error:
-            raise DataError(f"There is nothing to classify: {results[0].error}.")
-        return results[0] if one else results
+        return self._use("classify", text, options)
 
-    @overload
-    def generate(self, text: str = "", **options: Any) -> Generation: ...
-    @overload
-    def generate(self, text: Iterable[str], **options: Any) -> list[Generation]: ...
-    def generate(self, text: Any = "", **options: Any) -> Generation | list[Generation]:
-        """Continue a text, or each of a list of texts."""
-        if isinstance(text, str):
-            return next(self.generate_each([text], **options))
-        return list(self.generate_each(text, **options))
+    def generate(self, text: Any = "", **options: Any) -> Any:
+        """Continue a text or reply to a list of messages, or do so for each of a list."""
+        return self._use("generate", text, options)
 
-    def generate_each(self, texts: Iterable[str], **options: Any) -> Iterator[Generation]:
+    def translate(self, text: Any, **options: Any) -> Any:
+        """Translate a sentence or a whole document, or each of a list."""
+        return self._use("translate", text, options)
+
+    def summarize(self, text: Any, **options: Any) -> Any:
+        """Summarize a document, or each of a list."""
+        return self._use("summarize", text, options)
+
+    def answer(self, question: Any, context: str | None = None, **options: Any) -> Any:
+        """Answer a question or a dict of `question` and `context`, or each of a list."""
+        return self._use("answer", question, options | {"context": context})
+
+    def tag(self, text: Any, **options: Any) -> Any:
+        """Find the entities of a text, or of each of a list."""
+        return self._use("tag", text, options)
+
+    def embed(self, text: Any, **options: Any) -> Any:
+        """The vector of a text, or of each of a list."""
+        return self._use("embed", text, options)
+
+    def generate_each(self, texts: Iterable[Any], **options: Any) -> Iterator[Generation]:
         """As `generate`, giving each result as soon as it and those before it are ready."""
-        return self._generator(options).results(checked_texts(texts))
+        return self._each("generate", texts, options)
 
-    def stream(self, text: str = "", **options: Any) -> Iterator[str]:
+    def stream(self, text: Any = "", **options: Any) -> Iterator[str]:
         """The continuation in pieces, which join to what `generate` gives."""
         if options.get("next_tokens"):
             raise OptionError(
                 "next_tokens lists odds, so there is nothing to stream: use generate."
             )
-        return self._generator(options).stream(*checked_texts([text]))
+        usage = GenerateOptions.of(options)
+        inputs = task_named("generate").listed([text], usage, self._bundle.info["data"])
+        return Prompter(self._bundle, usage, self._runtime, inputs.texts).stream()
+
+    def _use(self, task: str, text: Any, options: dict[str, Any]) -> Any:
+        if not _is_one(text):
+            return list(self._each(task, text, options))
+        (result,) = self._each(task, [text], options)
+        if result.error:
+            raise DataError(f"There is nothing to {task}: {result.error}.")
+        return result
+
+    def _each(self, name: str, items: Any, options: dict[str, Any]) -> Iterator[Any]:
+        """An item that cannot be used gets a result with only an `error`."""
+        task, (usage,) = self._task(name), _parted(name, options)
+        if isinstance(items, str | bytes | os.PathLike) or not isinstance(items, Iterable):
+            raise DataError(f"Expected text or a list of texts, not {type(items).__name__}.")
+        if not is_table(items, DataOptions()) and not (items := list(items)):
+            return iter([])
+        inputs = task.listed(items, usage, self._bundle.info["data"])
+        found = task.predict(self._bundle, inputs, usage, self._runtime)
+        return (task.result(error=x.error) if isinstance(x, Unusable) else x for x in found)
 
     def predict(self, task: str, data: Data, **options: Any) -> list[Any]:
         """Do `task` for each row of a file or table, as `--input` does, and write any `output`."""
@@ -111,15 +145,17 @@ class Model:
 
     def predict_each(self, task: str, data: Data, **options: Any) -> Iterator[Any]:
         """As `predict`, giving results as they come. A row that cannot be used has an `error`."""
-        self._check_trained()
-        reading, output, decoding = parted(options, DataOptions, OutputOptions, DecodingOptions)
+        doing, (reading, output, usage) = (
+            self._task(task),
+            _parted(task, options, DataOptions, OutputOptions),
+        )
+        doing.check_reading(reading)
         check_output(output, [data])
-        like = {"columns": {"pair": None}} if self.network.config.head == "vocabulary" else {}
-        inputs = read_inputs(data, reading, like | self._bundle.info["data"])
+        inputs = doing.inputs(data, reading, usage, self._bundle.info["data"])
         for line in inputs.notes:
             self._runtime.note(line)
         results = []
-        for result in task_named(task).predict(self._bundle, inputs, decoding, self._runtime):
+        for result in doing.predict(self._bundle, inputs, usage, self._runtime):
             results += [result] * bool(output.output)
             yield result
         if output.output:
@@ -133,12 +169,18 @@ class Model:
 
     def evaluate(self, task: str, data: Data, **options: Any) -> dict[str, Any]:
         """The scores that `headway eval --json` prints."""
-        self._check_trained()
-        reading, output = parted(options, LabelOptions, OutputOptions)
+        doing, (reading, output, usage) = (
+            self._task(task),
+            _parted(task, options, LabelOptions, OutputOptions),
+        )
+        doing.check_reading(reading)
         check_output(output, [data])
         with self._runtime.active(), self.network.evaluating():
-            scores = task_named(task).evaluate(self._bundle, data, reading, output, self._runtime)
-        return scores | {"precision": self._runtime.arithmetic}
+            scores = doing.evaluate(self._bundle, data, reading, usage, output, self._runtime)
+        # For entities, precision is a score.
+        return scores | {
+            "arithmetic" if "precision" in scores else "precision": self._runtime.arithmetic
+        }
 
     def tokenize(self, texts: str | Mapping[str, str] | Iterable[Any]) -> Packed:
         """Input for `network`: a sequence for each text, or for each dict of `text` and `pair`."""
@@ -167,7 +209,9 @@ class Model:
             info.pop("thresholds", None)
         save_folder(replace(self._bundle, info=info), path)
 
-    def _check_trained(self) -> None:
+    def _task(self, name: str) -> Task:
+        """If this model can do it."""
+        (task := task_named(name)).check_model(self.network.config)
         if (
             self._bundle.info.get("outcome") == "untrained"
             and self._checksums() == self._scored_weights
@@ -175,17 +219,28 @@ class Model:
             raise ModelError(
                 "This model's head is new, so its answers would be random. Train it first."
             )
+        return task
 
     def _checksums(self) -> list[float]:
         return [weight.detach().sum().item() for weight in self.network.parameters()]
 
-    def _generator(self, options: dict[str, Any]) -> Generator:
-        return Generator(self._bundle, DecodingOptions.of(options), self._runtime)
+
+def _parted(task: str, options: dict[str, Any], *groups: type[Options]) -> list[Any]:
+    """The options of these groups, and then the task's own."""
+    own = {declared.name for group in (*groups, USE[task]) for declared in fields(group)}
+    others = {declared.name for group in USE.values() for declared in fields(group)}
+    for name in sorted(options.keys() & others - own):
+        raise OptionError(f"{flag(name)} has no use in {task}.")
+    return parted(options, *groups, USE[task])
 
 
 def _is_one(text: object) -> bool:
     if isinstance(text, Mapping):  # a dict of lists is a table
-        return any(isinstance(value, str) for value in text.values())
+        return any(isinstance(value, str) for value in text.values()) or "messages" in text
+    if (
+        isinstance(text, list | tuple) and text and isinstance(text[0], Mapping)
+    ):  # a chat's messages
+        return {"role", "content"} <= text[0].keys()
     return isinstance(text, str)
 
 
@@ -211,7 +266,7 @@ def load(
         raise OptionError('labels and kind go with task="classify".')
     kind = LabelOptions.of({"kind": kind}).kind or "single"
     names = ["value"] if kind == "number" and not labels else _label_names(labels, kind)
-    config = stored.classifier_config(len(names), kind)
+    config = stored.with_head("labels", len(names), kind)
     if config == stored.config and names == stored.info["labels"]:
         return Model(stored.bundle(), runtime, folder)
     info = {"task": "classify", "base": stored.name, "labels": names, "metrics": {}, "data": {}}
@@ -231,7 +286,8 @@ def _label_names(labels: object, kind: str) -> list[str]:
 
 def check(task: str, data: Data, **options: Any) -> dict[str, Any]:
     """How `train` would read `data`: what `headway check --json` prints."""
-    source = task_named(task).read(data, LabelOptions.of(options))
+    task_named(task).check_reading(reading := LabelOptions.of(options))
+    source = task_named(task).read(data, reading)
     report = source.report() | {"notes": source.notes}
     try:
         task_named(task).check_data(source)
@@ -247,5 +303,5 @@ def train(task: str, data: Data, **options: Any) -> Model:
 
 def train_since(started: float, task: str, data: Data, options: TrainOptions) -> Model:
     """As `train`, with `minutes` counted from an earlier reading of `time.monotonic()`."""
-    run = Run(task_named(task), data, options, started)
+    run = Run(trainable_named(task), data, options, started)
     return Model(run.execute(), run.runtime, run.out)

@@ -8,6 +8,9 @@ from headway.errors import OptionError
 
 Activation = Literal["relu", "relu2", "gelu", "gelu_tanh", "silu", "tanh"]
 BiasPlace = Literal["qkv", "attention_output", "feed_forward", "norm", "head_dense", "labels"]
+# What is scored: the next token, a sequence's labels, each token's labels, or a span's two ends.
+Head = Literal["vocabulary", "labels", "tags", "span", "none"]
+Pooling = Literal["first", "last", "mean"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,17 +28,21 @@ class Config:
     kv_heads: int | None = None  # if fewer than num_heads, each serves a group of query heads
     d_head: int | None = None  # if not d_model / num_heads
     qk_norm: bool = False
+    scale_attention: bool = True  # scores are divided by sqrt(d_k)
     local_layers: tuple[int, ...] = ()  # in these, attention sees only nearby tokens:
     local_reach: int = 64  # this many each way
 
-    positions: Literal["sinusoidal", "learned", "rotary"] = "sinusoidal"
+    positions: Literal["sinusoidal", "sines_first", "learned", "rotary", "relative"] = "sinusoidal"
     first_position: int = 0  # rows of a learned table that come before the first token's
     rotary_base: float = 10_000.0
     local_rotary_base: float | None = None
     rotary_stretch: tuple[float, ...] = ()  # see nn.positions.stretched
+    relative_buckets: int = 32  # of distances, each with a learned bias on attention scores
+    relative_reach: int = 128  # all distances beyond this share the last bucket
     segments: int = 0  # embeddings that tell a pair's first text from its second
     scale_embeddings: bool = True  # by sqrt(d_model)
     embedding_norm: bool = False
+    share_embeddings: bool = False  # between the encoder and the decoder
 
     norm: Literal["layer", "rms"] = "layer"
     norm_first: bool = False  # pre-norm, which also ends each stack with a norm
@@ -46,11 +53,13 @@ class Config:
     gated: bool = False
     bias: bool | tuple[BiasPlace, ...] = True  # everywhere, nowhere, or in these places
 
-    head: Literal["vocabulary", "labels", "none"] = "vocabulary"
+    head: Head = "vocabulary"
     tie_embeddings: bool = False  # one matrix both embeds tokens and scores them
+    vocabulary_bias: bool = False
+    scale_outputs: bool = False  # by 1 / sqrt(d_model), before they are scored
     num_labels: int = 1
     label_kind: Literal["single", "multi", "number"] = "single"
-    pooling: Literal["first", "last", "mean"] = "mean"  # which tokens stand for a sequence
+    pooling: Pooling = "mean"  # which tokens stand for a sequence
     head_activation: Activation | None = None  # of a dense layer after pooling, if there is one
     head_norm: bool = False
 
@@ -86,6 +95,14 @@ class Config:
     @property
     def layers(self) -> int:
         return self.encoder_layers + self.decoder_layers
+
+    @property
+    def is_encoder_decoder(self) -> bool:
+        return bool(self.encoder_layers and self.decoder_layers)
+
+    @property
+    def has_position_table(self) -> bool:
+        return self.positions not in ("rotary", "relative")
 
     @property
     def layer_weights(self) -> int:

@@ -58,11 +58,16 @@ class Options:
 def parted(given: dict[str, Any], *groups: type[Options]) -> list[Any]:
     """Keywords shared out among groups of options. One that no group has is refused."""
     names = [[declared.name for declared in fields(group)] for group in groups]
-    _refuse_unknown(given, [name for group in names for name in group])
+    _refuse_unknown(given, list(dict.fromkeys(name for group in names for name in group)))
     return [
         group.of({name: given[name] for name in own if name in given})
         for group, own in zip(groups, names, strict=True)
     ]
+
+
+def refuse_unused(options: Options, names: Iterable[str], task: str) -> None:
+    for name in sorted(options.given().keys() & names):
+        raise OptionError(f"{flag(name)} has no use in {task}.")
 
 
 def _refuse_unknown(given: dict[str, Any], names: list[str]) -> None:
@@ -131,6 +136,7 @@ class DataOptions(Options):
 
     text: list[str] | None = option("The input column, by name or position. Several are joined.")
     pair: Column | None = option("The column of a pair's second text.")
+    context_column: Column | None = option("For answer, the column of each question's context.")
     unit: Literal["line", "file"] | None = option("What one example of a text file is.")
     encoding: str | None = option("The files' encoding. By default it is detected.")
     format: Literal["text", "csv", "tsv", "json", "jsonl", "parquet", "xlsx"] | None = option(
@@ -150,6 +156,8 @@ class LabelOptions(DataOptions):
     )
     label_separator: str | None = option("What stands between several labels. By default, |.")
     group: Column | None = option("A column whose equal values stay on one side of the split.")
+    source_lang: str | None = option("For translate, the language of the input, such as en.")
+    target_lang: str | None = option("For translate, the language to write, such as de.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -209,6 +217,7 @@ class RunOptions(Options):
     log_every: int | None = option("Steps between lines of the log.", least=1)
     patience: int | None = option("Stop after this many validations bring no gain.", least=1)
     best_by: str | None = option("The validation metric that picks the model to keep.")
+    prefix: str | None = option("Text before each input. The model remembers it.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -225,9 +234,63 @@ class DecodingOptions(Options):
     )
     stop: list[str] | None = option("End before this text. May be given several times.")
     seed: int | None = option("Makes sampling repeatable.", least=0, below=1 << 63)
+    beams: int | None = option("Search with this many candidates at once.", least=1, most=64)
+    length_penalty: float | None = option("Higher favours longer beams.", least=-10, most=10)
+    no_repeat_ngram: int | None = option("No run of N tokens may repeat; 0 allows it.", least=0)
+    n_best: int | None = option("Also list the N best of the beams.", least=1, most=64)
+    prefix: str | None = option("Text before each input, in place of the model's own.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateOptions(DecodingOptions):
+    """Decoding (by default, as the model folder says)"""
+
     next_tokens: int | None = option("List the N likeliest next tokens instead.", least=1)
+    chat: bool = option("Reply as in a conversation, by the model's chat template.", False)
+    system: str | None = option("With --chat, the instructions that come first.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TranslateOptions(DecodingOptions):
+    """Decoding (by default, as the model folder says)"""
+
+    source_lang: str | None = option("The language of the input, for a model that knows several.")
+    target_lang: str | None = option("The language to write, for a model that knows several.")
+    no_split: bool = option("Pass each input whole, not sentence by sentence.", False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AnswerOptions(Options):
+    """Answering"""
+
+    context: str | None = option("The text in which to find every answer.")
+    context_file: str | None = option("A file with that text.")
+    max_answer_tokens: int | None = option("The longest answer. By default, 30.", least=1, most=512)
+    no_answer_threshold: float | None = option(
+        "No answer is given if that outscores the best one by more than this, in logits."
+    )
+    n_best: int | None = option("Also list the N best answers.", least=1, most=100)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbedOptions(Options):
+    """Embedding"""
+
+    prefix: str | None = option("Text before each input, such as 'query: ' for E5.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainOptions(RuntimeOptions, ScratchOptions, RunOptions, LabelOptions):
     pass
+
+
+# What each task takes when it is used or scored.
+USE: dict[str, type[Options]] = {
+    "classify": Options,
+    "generate": GenerateOptions,
+    "translate": TranslateOptions,
+    "summarize": DecodingOptions,
+    "answer": AnswerOptions,
+    "tag": Options,
+    "embed": EmbedOptions,
+}

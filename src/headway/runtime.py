@@ -1,9 +1,10 @@
 """Where and how arithmetic is done: device, precision and threads."""
 
+import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 
 import torch
@@ -93,6 +94,15 @@ class Runtime:
             (rows @ weight.T)[0, 0].item()
             seconds.append(time.perf_counter() - start)
         return 2 * rows.numel() * len(weight) / sorted(seconds)[3]
+
+
+def check_memory(needed: float, what: str, way_out: str) -> None:
+    with suppress(AttributeError, ValueError, OSError):  # not every system will say
+        if 0 < (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")) < needed:
+            raise OptionError(
+                f"{what} would take {needed / 1e9:,.0f} GB, and this machine has "
+                f"{memory / 1e9:,.0f} GB of memory. {way_out}."
+            )
 
 
 def _device(name: str | None) -> torch.device:

@@ -5,7 +5,14 @@ from typing import Any
 from headway.config import Config
 
 _MOST_LABELS = 100
-_PIPELINES = {"labels": "text-classification", "vocabulary": "text-generation"}
+_PIPELINES = {
+    "classify": "text-classification",
+    "generate": "text-generation",
+    "translate": "translation",
+    "summarize": "summarization",
+    "answer": "question-answering",
+    "tag": "token-classification",
+}
 
 
 def model_card(info: dict[str, Any], config: Config, model_type: str) -> str:
@@ -13,7 +20,7 @@ def model_card(info: dict[str, Any], config: Config, model_type: str) -> str:
     base = "" if info.get("base") == "scratch" else info.get("base") or ""
     header = {
         "library_name": "transformers" if portable else "headway",
-        "pipeline_tag": _PIPELINES.get(config.head),
+        "pipeline_tag": _PIPELINES.get(task or ""),
         "base_model": "/" in base and base.partition("@")[0],  # the hub takes only its own names
         "tags": "[headway]",
     }
@@ -24,7 +31,7 @@ def model_card(info: dict[str, Any], config: Config, model_type: str) -> str:
         f"of {config.vocab_size:,} and a context of {config.max_len:,} tokens.",
         base and f"It started from {_code(base)}, whose licence and limits carry over.",
         config.head == "vocabulary" and "It can repeat parts of its training data.",
-        task and f'```sh\nheadway {task} THIS_FOLDER "Some text"\n```',
+        task and f"```sh\nheadway {task} THIS_FOLDER {sample_arguments(info)}\n```",
         f"`transformers` loads this folder as a `{model_type}` model."
         if portable
         else "`transformers` has no class for this design.",
@@ -34,6 +41,18 @@ def model_card(info: dict[str, Any], config: Config, model_type: str) -> str:
         "`headway.json` has the options and recipe; `metrics.jsonl` has the training log.",
     ]
     return "\n\n".join(paragraph for paragraph in paragraphs if paragraph) + "\n"
+
+
+def sample_arguments(info: dict[str, Any]) -> str:
+    """What follows the model's name in a command that uses it."""
+    columns = info.get("data", {}).get("columns") or {}
+    if info["task"] == "answer":
+        return '"A question?" --context "Some text"'
+    return (
+        '"Some text"'
+        + ' --pair "Other text"' * bool(columns.get("pair"))
+        + (" --chat" * (info.get("data", {}).get("unit") == "chat"))
+    )
 
 
 def _code(text: str) -> str:

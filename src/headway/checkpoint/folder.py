@@ -42,11 +42,12 @@ _MODEL_FILES = (
 # Left by an earlier model, these would change how the new one loads.
 _OVERRIDING = re.compile(
     r"(generation_config|special_tokens_map|added_tokens)\.json|chat_template\.jinja"
+    r"|tokenizer\.json|(source|target)\.spm"
 )
 # The rest of a model that `transformers` wrote.
 _FOREIGN = re.compile(
     r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
-    r"|vocab\.(txt|json)|merges\.txt|(tokenizer|sentencepiece\.bpe)\.model"
+    r"|vocab\.(txt|json)|merges\.txt|(tokenizer|spiece|sentencepiece\.bpe)\.model"
 )
 _FOR_TRAINING = re.compile(
     "dropout|pdrop|initializer_"
@@ -90,7 +91,8 @@ def save_folder(bundle: Bundle, folder: Path) -> None:
             info["card_sha256"] = hashlib.sha256(card).hexdigest()
         history = "".join(json.dumps(record) + "\n" for record in bundle.history)
         (staging / "metrics.jsonl").write_text(history, encoding="utf-8")
-        (staging / "tokenizer.json").write_text(bundle.tokenizer.core.to_str(), encoding="utf-8")
+        for name, content in bundle.tokenizer.files().items():
+            (staging / name).write_bytes(content)
         files.write_json(staging / "tokenizer_config.json", _tokenizer_settings(bundle))
         files.write_json(staging / "config.json", settings)
         files.write_json(staging / "headway.json", info)
@@ -116,7 +118,7 @@ def _save_weights(network: Transformer, family: Family, path: Path) -> None:
 def _pad_id(bundle: Bundle) -> int:
     """Their decoders classify by the last token that is not padding, so none may end an input."""
     tokenizer, config = bundle.tokenizer, bundle.network.config
-    if config.head != "labels" or config.pooling != "last":
+    if config.head != "labels" or config.pooling != "last" or config.encoder_layers:
         return tokenizer.pad_id
     (frame,) = tokenizer.encode([""], frame=True)
     added = tokenizer.core.get_added_tokens_decoder()
@@ -125,11 +127,14 @@ def _pad_id(bundle: Bundle) -> int:
 
 
 def _token_ids(bundle: Bundle) -> dict[str, Any]:
-    return {
+    ids: dict[str, Any] = {
         "pad_token_id": _pad_id(bundle),
         "bos_token_id": bundle.tokenizer.start_id,
         "eos_token_id": bundle.tokenizer.end_id,
     }
+    if bundle.network.config.is_encoder_decoder:
+        ids["decoder_start_token_id"] = bundle.decoder_start_id
+    return ids
 
 
 def _settings(bundle: Bundle, family: Family) -> dict[str, Any]:
@@ -140,7 +145,9 @@ def _settings(bundle: Bundle, family: Family) -> dict[str, Any]:
         numbers = {k: v for k, v in bundle.settings.items() if isinstance(v, int | float)}
         settings |= {key: value for key, value in numbers.items() if _FOR_TRAINING.search(key)}
     settings |= _token_ids(bundle) | family.write(config) | {"dtype": "float32"}
-    if config.head == "labels" and (labels := bundle.info.get("labels")):
+    if presets := bundle.info.get("presets"):
+        settings["task_specific_params"] = presets
+    if config.head in ("labels", "tags") and (labels := bundle.info.get("labels")):
         if len(labels) != config.num_labels:
             raise ModelError(f"{len(labels)} labels cannot name {config.num_labels} outputs.")
         settings["id2label"] = dict(enumerate(labels))
@@ -150,19 +157,21 @@ def _settings(bundle: Bundle, family: Family) -> dict[str, Any]:
 
 def _tokenizer_settings(bundle: Bundle) -> dict[str, Any]:
     config = bundle.network.config
+    generates = config.head == "vocabulary" and not config.encoder_layers
     segments = ["token_type_ids"] if config.segments > 1 else []
     return bundle.tokenizer.settings() | {
         "model_input_names": ["input_ids", *segments, "attention_mask"],
         "model_max_length": bundle.info.get("window", config.max_len),
         "pad_token": bundle.tokenizer.core.id_to_token(_pad_id(bundle)),
-        "padding_side": "left" if config.head == "vocabulary" else "right",
+        "padding_side": "left" if generates else "right",
     }
 
 
 def _earlier_files(folder: Path) -> list[str]:
     """The parts of the model that is there now, beyond those that every model has."""
     present = files.visible_files(folder) if holds_model(folder) else []
-    patterns = [_OVERRIDING] if "headway.json" in present else [_OVERRIDING, _FOREIGN]
+    ours = "headway.json" in present and "source.spm" not in present  # that comes with vocab.json
+    patterns = [_OVERRIDING] if ours else [_OVERRIDING, _FOREIGN]
     return [name for name in present if any(each.fullmatch(name) for each in patterns)]
 
 

@@ -10,7 +10,7 @@ from huggingface_hub import constants, errors
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils.tqdm import tqdm
 
-from headway.checkpoint.source import Source, SourceError
+from headway.checkpoint.source import Source, SourceError, module_settings
 
 
 class Hub(Source):
@@ -39,6 +39,7 @@ class Hub(Source):
                 raise self._explain(error) from None
             self.commit, self._failure = config.parent.name, error
             self.names = {path.name for path in config.parent.iterdir() if path.exists()}
+            self.names |= module_settings(config.parent)
         self.location = f"{self.repository}@{self.commit}"
 
     def size_to_fetch(self, name: str) -> int | None:

@@ -64,6 +64,11 @@ class Source(ABC):
             raise SourceError(f"Cannot load {self.given}: {self._latest} {fault}.") from error
 
 
+def module_settings(folder: Path) -> set[str]:
+    """sentence-transformers keeps these in folders of their own."""
+    return {f"{path.parent.name}/{path.name}" for path in folder.glob("[0-9]*/config.json")}
+
+
 class Folder(Source):
     def __init__(self, folder: Path) -> None:
         if folder.is_file():
@@ -72,7 +77,7 @@ class Folder(Source):
             raise SourceError(f"There is no model folder at {folder}. `headway train` makes one.")
         self.folder = folder.resolve()
         self.name, self.location, self.given = self.folder.name, str(self.folder), str(folder)
-        self.names = set(files.visible_files(self.folder))
+        self.names = set(files.visible_files(self.folder)) | module_settings(self.folder)
 
     def _fetch(self, name: str) -> Path:
         return files.current(self.folder, name)

@@ -3,25 +3,27 @@
 import json
 import os
 import re
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal
+
+from torch import Tensor
 
 from headway.checkpoint import weights
 from headway.checkpoint.bundle import FORMAT_VERSION, Bundle
 from headway.checkpoint.families import family_of
 from headway.checkpoint.families.family import count_weights
+from headway.checkpoint.implied import implied_generation, implied_info
 from headway.checkpoint.source import Folder, Source
-from headway.config import Config
+from headway.config import Config, Head
 from headway.errors import ModelError
 from headway.nn import Transformer
 from headway.options import as_path
+from headway.runtime import check_memory
 from headway.text.pretrained import read_tokenizer, tokenizer_files
 from headway.text.tokenizer import Tokenizer
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w./-]*)?", re.ASCII)
-_TASKS = {"labels": "classify", "vocabulary": "generate", "none": None}
 
 
 def _open(model: str | os.PathLike[str], quiet: bool) -> Source:
@@ -50,15 +52,7 @@ class Stored:
             self.settings = source.json("config.json")
             self._family = family_of(self.settings)
             self.config = self._family.read(self.settings)
-            self.info = info or self._implied_info()
-
-    def _implied_info(self) -> dict[str, Any]:
-        info: dict[str, Any] = {"task": _TASKS[self.config.head], "metrics": {}, "data": {}}
-        if self.config.head == "labels":
-            names = self.settings.get("id2label") or {}
-            numbers = range(self.config.num_labels)
-            info["labels"] = [str(names[str(i)]) if names else f"LABEL_{i}" for i in numbers]
-        return info
+            self.info = info or implied_info(source, self.settings, self.config)
 
     @property
     def download_bytes(self) -> int:
@@ -74,43 +68,63 @@ class Stored:
     def tokenizer(self) -> Tokenizer:
         with (source := self._source).reading():
             usual = self._family.tokenizer_class
-            tokenizer = read_tokenizer(source.names, source.text, self.settings, usual)
+            tokenizer = read_tokenizer(source.names, source.path, self.settings, usual)
             if len(tokenizer) > self.config.vocab_size:
                 raise ModelError("its tokenizer has more tokens than its weights")
         return tokenizer
 
     @cached_property
     def generation(self) -> dict[str, Any]:
-        if self.config.head != "vocabulary" or "generation_config.json" not in self._source.names:
+        if self.config.head != "vocabulary":
             return {}
         with self._source.reading():
-            settings = self._source.json("generation_config.json")
-        return {k: v for k, v in settings.items() if not k.startswith(("_", "transformers_"))}
+            return implied_generation(self._source, self.settings, self.config)
 
-    def classifier_config(
-        self, num_labels: int, label_kind: Literal["single", "multi", "number"]
+    def with_head(
+        self,
+        head: Head,
+        num_labels: int = 1,
+        label_kind: Literal["single", "multi", "number"] = "single",
     ) -> Config:
-        """This body under its family's own head for classifying sequences."""
-        config = self.config
-        if config.decoder_layers and config.head != "labels":
-            config = replace(config, pooling="last")  # no other token has seen the whole text
-        return replace(config, head="labels", num_labels=num_labels, label_kind=label_kind)
+        """This body under its family's own head of that kind."""
+        with self._source.reading():
+            config = self._family.with_head(self.settings, head)
+        return replace(config, num_labels=num_labels, label_kind=label_kind)
 
     def network(self, config: Config | None = None, new_head: bool = False) -> Transformer:
         """In fp32 and eval mode. `config` may differ from the stored one in head and dropout."""
         config, stored = config or self.config, self.config
         with self._source.reading():
-            _check_memory(config)
-            network = weights.blank_network(config)
-            head = [name for name, _ in network.head.named_parameters("head")]
-            head = head if config.head == "labels" else []
-            # A tagger's projection has the same name as a classifier's, and another meaning.
-            trained = stored.head == "labels" and stored.num_labels == config.num_labels
-            fresh = [name for name in head if ".projection." in name and (new_head or not trained)]
-            optional = [] if _head_design(stored) == _head_design(config) else head
+            check_memory(4 * count_weights(config), "its weights in fp32", "Choose a smaller model")
             with weights.stored_tensors(self._source) as readers:
+                if self._family.may_be_tied and "lm_head.weight" not in readers:
+                    config = replace(config, tie_embeddings=True)
+                network = weights.blank_network(config)
+                head = [name for name, _ in network.head.named_parameters("head")]
+                # A tagger's projection has the same name as a classifier's, and another meaning.
+                trained = (stored.head, stored.num_labels) == (config.head, config.num_labels)
+                fresh = [x for x in head if ".projection." in x and (new_head or not trained)]
+                optional = [] if _head_design(stored) == _head_design(config) else head
+                if config.head == "vocabulary":  # BART's bias is zero, and often left out
+                    optional = ["head.bias"]
                 weights.fill(network, self._family, readers, optional, fresh)
         return network.eval()
+
+    @cached_property
+    def weight_size(self) -> float:
+        """The typical size of a weight, which differs twentyfold between families."""
+        layer = f"decoder.layers.{self.config.decoder_layers // 2}"
+        return self._tensor(f"{layer}.feed_forward.output.weight").std().item()
+
+    def projection(self) -> dict[str, Tensor]:
+        """The state of the head's last matrix, without the rest of the network."""
+        parts = ["weight", "bias"] if self.config.has_bias("labels") else ["weight"]
+        return {part: self._tensor(f"head.projection.{part}") for part in parts}
+
+    def _tensor(self, ours: str) -> Tensor:
+        theirs, prefix = self._family.stored_names(ours, self.config)[0], self._family.prefix
+        with self._source.reading(), weights.stored_tensors(self._source) as readers:
+            return readers[theirs if theirs in readers else theirs.removeprefix(prefix)]().float()
 
     def bundle(self, network: Transformer | None = None) -> Bundle:
         history = []
@@ -124,13 +138,3 @@ class Stored:
 
 def _head_design(config: Config) -> tuple[object, ...]:
     return config.head, config.head_activation, config.head_norm, config.bias
-
-
-def _check_memory(config: Config) -> None:
-    with suppress(AttributeError, ValueError, OSError):  # not every system will say
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        if 0 < memory < (needed := 4 * count_weights(config)):
-            raise ModelError(
-                f"its weights take {needed / 1e9:,.0f} GB in fp32, and this machine has "
-                f"{memory / 1e9:,.0f} GB of memory. Choose a smaller model"
-            )

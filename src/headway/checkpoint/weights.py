@@ -103,6 +103,12 @@ def fill(
     unused = {plain(name): name for name in readers}
     if len(unused) < len(readers):
         raise ModelError("its weights hold the same tensor under two names")
+    for alias, usual in family.aliases.items():
+        if (name := unused.pop(alias, None)) and unused.setdefault(usual, name) != name:
+            kept = readers[unused[usual]]()
+            if not torch.equal(readers[name](), kept):
+                raise ModelError("its config.json ties weights that differ")
+            readers[unused[usual]] = partial(torch.as_tensor, kept)
     aliases: dict[Tensor, list[str]] = defaultdict(list)  # a tied weight has several
     for name, parameter in network.named_parameters(remove_duplicate=False):
         aliases[parameter].append(name)
@@ -121,13 +127,15 @@ def fill(
         return family.convert(ours, whole, network.config)
 
     def lacking(ours: str) -> list[str]:
-        return [theirs for theirs in family.stored_names(ours) if plain(theirs) not in unused]
+        stored = family.stored_names(ours, network.config)
+        return [theirs for theirs in stored if plain(theirs) not in unused]
 
     for weight, names in aliases.items():
         found = [name for name in names if name not in fresh and not lacking(name)]
         if found:
             weight.copy_(take(found[0], weight))
-            if any(not torch.equal(take(name, weight).float(), weight) for name in found[1:]):
+            others = (name for name in found[1:] if not lacking(name))
+            if any(not torch.equal(take(name, weight).float(), weight) for name in others):
                 raise ModelError("its config.json ties weights that differ")
         elif names[0] in optional or names[0] in fresh:
             _initialize(names[0], weight)

@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 import typer
@@ -11,8 +12,9 @@ from headway.cli import STARTED, show
 from headway.cli.flags import pick, with_flags
 from headway.errors import OptionError
 from headway.options import (
+    USE,
     DataOptions,
-    DecodingOptions,
+    GenerateOptions,
     LabelOptions,
     OutputOptions,
     RunOptions,
@@ -30,9 +32,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-TaskName = Annotated[
-    str, typer.Argument(metavar="TASK", help="What to learn: classify or generate.")
-]
+TaskName = Annotated[str, typer.Argument(metavar="TASK", help=f"One of {', '.join(USE)}.")]
 DataPath = Annotated[
     str,
     typer.Argument(metavar="DATA", help="A table, a text file or a folder; - is standard input."),
@@ -43,6 +43,9 @@ Input = Annotated[
     str | None, typer.Option(metavar="FILE", help="A table, or a text a line; - is standard input.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")]
+
+
+_SCORED_WITH = USE["translate"], USE["answer"]  # between them, all that any task is scored with
 
 
 def _print_version(asked: bool) -> None:
@@ -74,8 +77,8 @@ def train(task: TaskName, data: DataPath, as_json: AsJson = False, **options: An
     if model.metrics:
         print("\n\n".join(show.scores(scores, split) for split, scores in model.metrics.items()))
     if not checked.quiet:
-        texts = '"Some text"' + ' --pair "Other text"' * model.reads_pairs
-        print(f"Try: headway {task} {shlex.quote(str(model.folder))} {texts}", file=sys.stderr)
+        folder = shlex.quote(str(model.folder))
+        print(f"Try: headway {task} {folder} {model.sample_arguments}", file=sys.stderr)
 
 
 @app.command()
@@ -92,10 +95,12 @@ def check(task: TaskName, data: DataPath, as_json: AsJson = False, **options: An
         print(show.visible(line), file=sys.stderr)
 
 
-def _source(texts: list[str] | None, input: str | None, reading: dict[str, Any]) -> Any:
+def _source(
+    texts: list[str] | None, input: str | None, reading: dict[str, Any], reads_a_file: bool = False
+) -> Any:
     if texts and input:
         raise OptionError("Pass TEXT or --input, not both.")
-    if not input and reading:
+    if not input and reading and not (reading.keys() == {"encoding"} and reads_a_file):
         raise OptionError(f"{flag(min(reading))} says how to read --input, which was not given.")
     return input or texts
 
@@ -115,8 +120,6 @@ def classify(
     if not (data := _source(texts, input, reading)):
         raise OptionError("Pass TEXT to classify, or --input FILE.")
     loaded = headway.load(model, "classify", **pick(RuntimeOptions, options))
-    from headway.tasks.results import fields_of
-
     if texts and loaded.reads_pairs and pair is None:
         if len(texts) != 2:
             raise OptionError('This model reads pairs: pass "TEXT" --pair "OTHER TEXT".')
@@ -126,13 +129,19 @@ def classify(
             [{"text": text, "pair": pair} for text in texts],
             {"text": "text", "pair": "pair"},
         )
-    for result in loaded.predict_each("classify", data, **reading, **output):
+    _print(loaded.predict_each("classify", data, **reading, **output), "classify", as_json, output)
+
+
+def _print(results: Iterable[Any], task: str, as_json: bool, output: dict[str, Any]) -> None:
+    from headway.tasks.results import fields_of
+
+    for fields in map(fields_of, results):
         if as_json or "output" not in output:
-            print((show.json_line if as_json else show.classification)(fields_of(result)))
+            print(show.json_line(fields) if as_json else show.result(task, fields))
 
 
 @app.command()
-@with_flags(DecodingOptions, OutputOptions, DataOptions, RuntimeOptions)
+@with_flags(GenerateOptions, OutputOptions, DataOptions, RuntimeOptions)
 def generate(
     model: ModelPath,
     texts: Texts = None,
@@ -140,14 +149,20 @@ def generate(
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
-    """Continue each TEXT. With none, write from the start."""
+    """Continue each TEXT. With none, write from the start, or with --chat converse."""
     reading, output = pick(DataOptions, options), pick(OutputOptions, options)
-    data, decoding = _source(texts, input, reading) or [""], pick(DecodingOptions, options)
+    data, decoding = _source(texts, input, reading) or [""], pick(GenerateOptions, options)
     loaded = headway.load(model, "generate", **pick(RuntimeOptions, options))
     from headway.tasks.results import fields_of
 
-    echo = sys.stdout.isatty() and not input  # a reader wants to see the prompt; a pipe does not
-    if not (input or data[1:] or as_json or output or "next_tokens" in decoding):
+    if "chat" in decoding and not (texts or input):
+        if as_json or output or {"next_tokens", "n_best"} & decoding.keys():
+            raise OptionError("A conversation only prints replies. Pass TEXT or --input.")
+        _converse(loaded, decoding)
+        return
+    # A reader wants to see the prompt; a pipe does not.
+    echo = sys.stdout.isatty() and not input and "chat" not in decoding
+    if not (input or data[1:] or as_json or output or {"next_tokens", "n_best"} & decoding.keys()):
         pieces = loaded.stream(data[0], **decoding)
         if echo:
             typer.secho(data[0], bold=True, nl=False)
@@ -162,16 +177,65 @@ def generate(
         elif "output" not in output:
             if echo:
                 typer.secho(data[row], bold=True, nl="next_tokens" in fields)
-            print(show.generation(fields))
+            print(show.result("generate", fields))
+
+
+def _converse(model: Any, options: dict[str, Any]) -> None:
+    """A line of standard input is a turn."""
+    model.stream("", **options)  # refuses a model that cannot chat, before anything is typed
+    asking = sys.stdin.isatty()
+    if asking:
+        print("Type a message. Ctrl-D ends the conversation.", file=sys.stderr)
+    messages: list[dict[str, str]] = []
+    while True:
+        print("> " * asking, end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        if line.strip():
+            messages.append({"role": "user", "content": line.strip()})
+            reply = ""
+            for piece in model.stream(messages, **options):
+                print(piece, end="", flush=True)
+                reply += piece
+            print(flush=True)
+            messages.append({"role": "assistant", "content": reply})
+
+
+def _add_verb(task: str, summary: str) -> None:
+    @with_flags(USE[task], OutputOptions, DataOptions, RuntimeOptions)
+    def verb(
+        model: ModelPath,
+        texts: Texts = None,
+        input: Input = None,
+        as_json: AsJson = False,
+        **options: Any,
+    ) -> None:
+        reading, output = pick(DataOptions, options), pick(OutputOptions, options)
+        usage = pick(USE[task], options)
+        if not (data := _source(texts, input, reading, "context_file" in usage)):
+            raise OptionError(f"Pass TEXT to {task}, or --input FILE.")
+        loaded = headway.load(model, task, **pick(RuntimeOptions, options))
+        _print(loaded.predict_each(task, data, **reading, **output, **usage), task, as_json, output)
+
+    app.command(task, help=summary)(verb)
+
+
+_add_verb("translate", "Translate each TEXT, which may be a whole document.")
+_add_verb("summarize", "Summarize each TEXT, of any length.")
+_add_verb("answer", "Find the answer to each TEXT in a context.")
+_add_verb("tag", "Find the entities in each TEXT.")
+_add_verb("embed", "Print a vector for each TEXT.")
 
 
 @app.command("eval")
-@with_flags(OutputOptions, LabelOptions, RuntimeOptions)
+@with_flags(OutputOptions, LabelOptions, *_SCORED_WITH, RuntimeOptions)
 def evaluate(
     task: TaskName, model: ModelPath, data: DataPath, as_json: AsJson = False, **options: Any
 ) -> None:
     """Score MODEL on DATA."""
     reading = pick(LabelOptions, options) | pick(OutputOptions, options)
+    for group in _SCORED_WITH:
+        reading |= pick(group, options)
     scores = headway.load(model, task, **pick(RuntimeOptions, options)).evaluate(
         task, data, **reading
     )

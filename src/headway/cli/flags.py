@@ -18,7 +18,8 @@ def with_flags(*groups: type[Options]) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         *parameters, _ = inspect.signature(command).parameters.values()
         for group in groups:
-            for declared in fields(group):
+            taken = {each.name for each in parameters}
+            for declared in (each for each in fields(group) if each.name not in taken):
                 shown = typer.Option(
                     flag(declared.name),
                     help=declared.metadata["help"],

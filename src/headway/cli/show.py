@@ -45,9 +45,14 @@ def scores(found: dict[str, Any], title: str) -> str:
     return "\n".join([*lines, *table(overall)])
 
 
-def classification(fields: dict[str, Any]) -> str:
+def result(task: str, fields: dict[str, Any]) -> str:
     if "error" in fields:
         return f"(not usable: {visible(fields['error'])})"
+    forms = {"classify": _classification, "answer": _answer, "tag": _entities, "embed": _vector}
+    return forms.get(task, _generation)(fields)
+
+
+def _classification(fields: dict[str, Any]) -> str:
     if "value" in fields:
         return f"{fields['value']:.6g}"
     labels = fields.get("labels", [fields["label"]])
@@ -55,11 +60,24 @@ def classification(fields: dict[str, Any]) -> str:
     return "\t".join(found) or "(no label)"
 
 
-def generation(fields: dict[str, Any]) -> str:
-    if "error" in fields:
-        return classification(fields)
+def _generation(fields: dict[str, Any]) -> str:
     odds = [f"{x['probability']:7.2%}  {x['token']!r}" for x in fields.get("next_tokens", [])]
-    return "\n".join(odds) or fields["text"]
+    best = [f"{x['log_odds']:.4f}\t{x['text']}" for x in fields.get("n_best", [])]
+    return "\n".join(odds or best) or fields["text"]
+
+
+def _answer(fields: dict[str, Any]) -> str:
+    found = [fields] * (fields["answer"] is None) + fields.get("n_best", []) or [fields]
+    return "\n".join(f"{visible(x['answer'] or '(no answer)')}\t{x['score']:.4f}" for x in found)
+
+
+def _entities(fields: dict[str, Any]) -> str:
+    found = [f"{visible(x['text'])} ({visible(x['label'])})" for x in fields["entities"]]
+    return "\t".join(found) or "(no entities)"
+
+
+def _vector(fields: dict[str, Any]) -> str:
+    return " ".join(f"{value:.6g}" for value in fields["embedding"])
 
 
 def check(report: dict[str, Any]) -> str:

@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import pairwise, starmap
+from pathlib import Path
 from typing import Protocol, Self
 
 import numpy as np
 import torch
+from safetensors.numpy import load_file, save
 from torch import Tensor
 
 from headway.data.corpus import Corpus
@@ -28,28 +31,51 @@ class Batch(Protocol):
     def to(self, device: torch.device) -> Self: ...
 
 
-class Examples(Protocol):
-    """What the trainer needs of a task's data."""
-
+class Sized(Protocol):
     @property
     def tokens(self) -> int:
         """That a pass over all examples reads."""
 
     def __len__(self) -> int: ...
 
+
+class Examples(Sized, Protocol):
+    """What the trainer needs of a task's data."""
+
     def batches(self, chosen: np.ndarray, max_tokens: int, jitter: float) -> Iterator[Batch]:
         """The chosen examples. `jitter`, from 0 to 1, is drawn anew for each epoch."""
+
+
+class Arrays:
+    """A dataclass of arrays, which a run keeps on disk."""
+
+    def save(self, path: Path) -> None:
+        path.write_bytes(save({k: x for k, x in vars(self).items() if isinstance(x, np.ndarray)}))
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        return cls(**load_file(path))
+
+
+def even_cuts(sizes: np.ndarray, most: int) -> list[int]:
+    """Bounds of even runs that each add up to about `most`, with no small one left over."""
+    total = sizes.sum()
+    runs = (sizes.cumsum() - sizes // 2 - 1) * max(1, round(total / most)) // total
+    return [0, *(np.flatnonzero(np.diff(runs)) + 1).tolist(), len(sizes)]
+
+
+def to_round_number(tokens: int) -> int:
+    """How many to add. oneDNN compiles a product for each new shape, so we use few sizes."""
+    return -tokens % (64 if tokens > 1280 else 32 if tokens > 768 else 16)
 
 
 def with_filler(lengths: np.ndarray) -> tuple[Layout, np.ndarray]:
     """These sequences, then copies of the longest one's start, up to a round number of tokens.
 
-    oneDNN compiles a product for each new shape, and keeps it, so we use few sizes. Also returns
-    the sequence that each is read from.
+    Also returns the sequence that each is read from.
     """
-    total, longest = int(lengths.sum()), int(lengths.argmax())
-    step = 64 if total > 1280 else 32 if total > 768 else 16
-    whole, part = divmod(-total % step, lengths[longest])
+    longest = int(lengths.argmax())
+    whole, part = divmod(to_round_number(int(lengths.sum())), lengths[longest])
     filler = np.array([lengths[longest]] * whole + [part] * bool(part), np.int64)
     source = np.append(np.arange(len(lengths)), np.full_like(filler, longest))
     return Layout(np.append(lengths, filler)), source
@@ -103,9 +129,7 @@ class _Windows:
         number = chosen - self._ends[sequence] + self._count(targets)
         starts, skips = self._place(number, targets, jitter)
         lengths = np.minimum(targets, self.length)
-        total = lengths.sum()  # in even passes of about max_tokens, with no small one left over
-        passes = (lengths.cumsum() - 1) * max(1, round(total / max_tokens)) // total
-        for rows in np.split(np.arange(len(chosen)), np.flatnonzero(np.diff(passes)) + 1):
+        for rows in starmap(slice, pairwise(even_cuts(lengths, max_tokens))):
             yield self._pack((offsets + starts)[rows], lengths[rows], skips[rows])
 
     def _pack(self, starts: np.ndarray, lengths: np.ndarray, skips: np.ndarray) -> TokenBatch:

@@ -1,9 +1,11 @@
 """What a table is, and what its cells say."""
 
+import ast
 import json
 import math
 import re
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,11 +31,16 @@ class Table:
     notes: list[str] = field(default_factory=list)
     has_header: bool = True
     header_guessed: bool = False
+    is_plain: bool = False  # a text file, whose lines are the rows
     types: dict[int, Any] = field(default_factory=dict)  # Arrow's, by column, where known
 
     def column(self, index: int) -> list[str]:
         cells = (row[index] for row in self.rows)
         return [cell if type(cell) is str else cell_text(cell) for cell in cells]
+
+    def structures(self, index: int) -> list[Any]:
+        """A column whose cells may be lists or dicts, also where a text format has spelled them."""
+        return [_structure(row[index]) for row in self.rows]
 
     def name_of(self, index: int) -> str:
         """What an option would call the column."""
@@ -68,6 +75,17 @@ def cell_text(cell: Any) -> str:
     if isinstance(cell, bytes):
         return cell.decode(errors="surrogateescape")
     return repr(cell).removesuffix(".0") if isinstance(cell, float) else str(cell)
+
+
+def _structure(cell: Any) -> Any:
+    if not isinstance(cell, str):
+        return jsonable(cell)
+    if (text := cell.strip())[:1] + text[-1:] in ("[]", "{}"):
+        with suppress(ValueError, RecursionError):
+            return json.loads(text)
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return jsonable(ast.literal_eval(text))  # as pandas writes them
+    return cell
 
 
 def jsonable(cell: Any) -> Any:

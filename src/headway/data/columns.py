@@ -27,6 +27,7 @@ _PAIRS = [
 KNOWN_NAMES = {"id", *_TEXTS, *_TARGETS, *(name for pair in _PAIRS for name in pair)}
 _ASIDE_NAME = re.compile(r"(.* )?(id|idx|index|uuid|url|date|timestamp)|(unnamed|predicted) .*")
 _ASIDE_CELL = re.compile(r"https?://\S+|\d{1,4}([-/.])\d\d?\1\d{1,4}([ T][\d:.+\-Z APM]+)?")
+_OTHER_ROLES = "pair", "context", "target"
 _SAMPLE = 1000  # rows
 
 
@@ -63,7 +64,7 @@ def name_key(name: str) -> str:
 
 def remembered(like: dict[str, Any] | None) -> list[str]:
     columns = (like or {}).get("columns") or {}
-    return list(filter(None, [*columns.get("text", []), *map(columns.get, ("pair", "target"))]))
+    return list(filter(None, [*columns.get("text", []), *map(columns.get, _OTHER_ROLES)]))
 
 
 def matches(table: Table, name: str) -> list[int]:
@@ -80,7 +81,7 @@ def locate(table: Table, name: str, flag: str) -> int:
         return int(name) - 1
     raise DataError(
         f"{table.name} has {'more than one' if found else 'no'} column {shown(name)}. Pass {flag} "
-        f"with a name or a position: {_listed(table, range(len(table.header)))}."
+        f"with a name or a position: {listed(table, range(len(table.header)))}."
     )
 
 
@@ -122,7 +123,7 @@ def find_columns(
             for name in (name for name in before["text"] if name not in some):
                 raise DataError(
                     f"{table.name} has no column {shown(name)}, which the model reads with "
-                    f"{shown(some[0])}. Pass --text for each: {_listed(table, sample)}."
+                    f"{shown(some[0])}. Pass --text for each: {listed(table, sample)}."
                 )
     if pair is None and (before.get("pair") or not (before or text)):
         for found in filter(None, (present(*both) for both in _PAIRS[::-1])):
@@ -139,30 +140,74 @@ def find_columns(
         words = [i for i in left if not _is_label(sample[i])]
         named = _by_name(keys, prose or left, _TEXTS, last_word=True)
         found = _by_name(keys, free(), {"text"}) or named or prose or words or left
-        text = [_only(table, found, "the text", "--text")]
+        text = [only(table, found, "the text", "--text")]
         if before.get("text") and len(keys) > 1:
             wanted = ", ".join(map(shown, before["text"]))
             table.notes.append(
-                f"The text was read from {_listed(table, text)}, in place of {wanted}."
+                f"The text was read from {listed(table, text)}, in place of {wanted}."
             )
     if before.get("pair") and pair is None:
         prose = [i for i in free(useful) if _is_prose(sample[i])]
-        pair = _only(table, prose, "the second text of each pair", "--pair")
+        pair = only(table, prose, "the second text of each pair", "--pair")
     if labelled and target is None:
         left = [i for i in free(useful) if not _is_prose(sample[i])]
         named = free(answers) or _by_name(keys, left, _TARGETS, last_word=True)
         found = named or [i for i in left if _is_label(sample[i])] or left
-        target = _only(table, found, "the labels", "--target")
+        target = only(table, found, "the labels", "--target")
     return Columns(text, pair, target if labelled else None)
 
 
-def _sample(table: Table) -> dict[int, list[str]]:
+class Finder:
+    """Gives each of a table's columns to at most one role."""
+
+    def __init__(self, table: Table, like: dict[str, Any] | None, *taken: int | None) -> None:
+        self.table, self.taken = table, set(taken)
+        self.before = (like or {}).get("columns") or {}
+
+    def given(self, names: Iterable[str | int | None], flag: str) -> list[int]:
+        found = [locate(self.table, str(name), flag) for name in names if name is not None]
+        for index in filter(self.taken.__contains__, found):
+            raise DataError(f"Column {self.table.name_of(index)} cannot be {flag} and another too.")
+        return self.take(found)
+
+    def remembered(self, role: str) -> list[int]:
+        """As in the model's training data. Positions say little about another file."""
+        names = self.before.get(role) or []
+        names = [names] if isinstance(names, str) else names
+        found = [[] if name.isdecimal() else self._free(name) for name in names]
+        return self.take([each[0] for each in found]) if all(found) else []
+
+    def named(self, *names: str) -> list[int]:
+        """By the first of these names that a free column has."""
+        return self.take(next(filter(None, map(self._free, names)), [])[:1])
+
+    def filled(self) -> dict[int, float]:
+        """The free columns with words in them, and the mean length of their cells."""
+        keys = list(map(name_key, self.table.header))
+        return {
+            index: sum(map(len, cells)) / len(cells)
+            for index, cells in _sample(self.table, 2000).items()
+            if index not in self.taken
+            and not _is_aside(keys[index], cells)
+            and (len(cells) < 10 or not _is_label(cells) or _is_prose(cells))
+            and not all(map(is_number, cells))
+        }
+
+    def take(self, indexes: list[int]) -> list[int]:
+        self.taken.update(indexes)
+        return indexes
+
+    def _free(self, name: str) -> list[int]:
+        return [index for index in matches(self.table, name) if index not in self.taken]
+
+
+def _sample(table: Table, longest: int = 200) -> dict[int, list[str]]:
     """Each column's filled cells, from rows all through the table, since it may be sorted."""
     step = max(1, len(table.rows) // _SAMPLE) | 1  # odd, as every other row may be empty
     rows = (table.rows[i] for i in range(0, len(table.rows), step) if i not in table.faults)
     kept = list(islice((row for row in rows if not is_empty(row)), 2 * _SAMPLE))
     columns = range(len(table.header))
-    return {i: list(filter(None, (cell_text(r[i])[:200].strip() for r in kept))) for i in columns}
+    return {i: [x for r in kept if (x := cell_text(r[i])[:longest].strip())] for i in columns}
 
 
 def _by_name(
@@ -193,22 +238,22 @@ def _is_label(cells: list[str]) -> bool:
     return 2 * sum(map(is_number, cells)) > len(cells) or 3 * len(set(cells)) <= 2 * len(cells)
 
 
-def _only(table: Table, found: list[int], what: str, flag: str) -> int:
+def only(table: Table, found: list[int], what: str, flag: str) -> int:
     if len(found) == 1:
         return found[0]
     way = " (a column, or a file with one on each line)" if flag == "--target" else ""
     if found:
         raise DataError(
-            f"Several columns of {table.name} could hold {what}: {_listed(table, found)}. "
+            f"Several columns of {table.name} could hold {what}: {listed(table, found)}. "
             f"Choose with {flag}."
         )
     raise DataError(
         f"No column of {table.name} seems to hold {what}. It has "
-        f"{_listed(table, range(len(table.header)))}. Pass {flag}{way}."
+        f"{listed(table, range(len(table.header)))}. Pass {flag}{way}."
     )
 
 
-def _listed(table: Table, indexes: Iterable[int]) -> str:
+def listed(table: Table, indexes: Iterable[int]) -> str:
     row = next((row for row in table.rows if not is_empty(row)), table.header)
     names = [
         f"{i + 1} {shown(table.header[i])}"

@@ -1,6 +1,7 @@
 """Texts or pairs of any length, each cut into windows that fit the model."""
 
-from collections.abc import Iterator, Sequence
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, pairwise
 from typing import Self
@@ -9,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headway.data.batches import with_filler
+from headway.data.batches import Arrays, even_cuts, with_filler
 from headway.kernels import Layout
 from headway.nn import Packed
-from headway.text.windows import Windows
+from headway.text.windows import Window, Windows
 
 _CHARACTERS_AT_ONCE = 1 << 20
 
@@ -33,7 +34,7 @@ class DocumentBatch:
 
 
 @dataclass
-class Documents:
+class Documents(Arrays):
     ids: np.ndarray  # [tokens]
     offsets: np.ndarray  # [windows + 1], into ids
     seconds: np.ndarray  # [windows]: the place in each at which a pair's second text begins
@@ -42,15 +43,19 @@ class Documents:
     @classmethod
     def encode(cls, cutter: Windows, texts: Sequence[str], pairs: Sequence[str] | None) -> Self:
         sizes = np.fromiter(map(len, texts), np.int64) + 100
-        ids, lengths, seconds, counts = [], [0], [], [0]
-        for first, last in pairwise(_cuts(sizes, _CHARACTERS_AT_ONCE)):
-            documents = cutter.cut(texts[first:last], pairs and pairs[first:last])
-            windows = list(chain.from_iterable(documents))
-            ids.append(np.fromiter(chain.from_iterable(row for row, _ in windows), np.int32))
-            lengths += [len(row) for row, _ in windows]
-            seconds += [second for _, second in windows]
-            counts += map(len, documents)
-        return cls(np.concatenate(ids), np.cumsum(lengths), np.array(seconds), np.cumsum(counts))
+        parts = (slice(*bounds) for bounds in pairwise(even_cuts(sizes, _CHARACTERS_AT_ONCE)))
+        return cls.of(chain.from_iterable(cutter.cut(texts[x], pairs and pairs[x]) for x in parts))
+
+    @classmethod
+    def of(cls, documents: Iterable[list[Window]]) -> Self:
+        ids, offsets, seconds, firsts = array("i"), [0], [], [0]
+        for windows in documents:
+            for row, second in windows:
+                ids.extend(row)
+                offsets.append(len(ids))
+                seconds.append(second)
+            firsts.append(len(seconds))
+        return cls(*map(np.asarray, (ids, offsets, seconds, firsts)))
 
     def __len__(self) -> int:
         return len(self.firsts) - 1
@@ -66,13 +71,13 @@ class Documents:
         self, chosen: np.ndarray, max_tokens: int, jitter: float = 0
     ) -> Iterator[DocumentBatch]:
         """Whole documents, about `max_tokens` at a time. A much longer one comes in parts."""
-        for first, last in pairwise(_cuts(self.lengths(chosen), max_tokens)):
+        for first, last in pairwise(even_cuts(self.lengths(chosen), max_tokens)):
             documents = chosen[first:last]
             layout = Layout(self.firsts[documents + 1] - self.firsts[documents])
             windows = self.firsts[documents][layout.rows.numpy()] + layout.columns.numpy()
             lengths = self.offsets[windows + 1] - self.offsets[windows]
             size = int(lengths.sum())
-            cuts = _cuts(lengths, max_tokens if size > 2 * max_tokens else size)
+            cuts = even_cuts(lengths, max_tokens if size > 2 * max_tokens else size)
             parts = [(self._pack(windows[a:b]), b - a) for a, b in pairwise(cuts)]
             yield DocumentBatch(parts, layout, documents, size)
 
@@ -83,10 +88,3 @@ class Documents:
         ids: Tensor = torch.from_numpy(self.ids[self.offsets[rows] + columns]).long()
         segments = torch.from_numpy(columns >= self.seconds[rows]).long()
         return Packed(ids, layout.columns, layout, segments)
-
-
-def _cuts(sizes: np.ndarray, most: int) -> list[int]:
-    """Bounds of even runs that each add up to about `most`, with no small one left over."""
-    total = sizes.sum()
-    runs = (sizes.cumsum() - sizes // 2 - 1) * max(1, round(total / most)) // total
-    return [0, *(np.flatnonzero(np.diff(runs)) + 1).tolist(), len(sizes)]

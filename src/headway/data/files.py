@@ -133,15 +133,21 @@ class TextFile:
         return {"ascii": "utf-8", "iso8859-1": "cp1252"}.get(found, found)
 
     @contextmanager
-    def open(self) -> Iterator[TextIO]:
+    def open(self, newline: str | None = None) -> Iterator[TextIO]:
         with self.source.open() as file:
             try:
-                yield io.TextIOWrapper(file, self.encoding)
+                yield io.TextIOWrapper(file, self.encoding, newline=newline)
             except UnicodeError as error:
                 raise DataError(
                     f"{self.name} is not all {self.encoding} ({getattr(error, 'reason', error)}). "
                     "Pass its --encoding, or save it as UTF-8."
                 ) from None
+
+    def exactly(self) -> str:
+        """With its own line endings, so that places in the text are places in the file."""
+        self.source.check_size()
+        with self.open(newline="") as file:
+            return file.read()
 
     def lines(self) -> list[str]:
         self.source.check_size()

@@ -1,12 +1,13 @@
 """Texts without answers: those to use a model on, and those that teach it to write."""
 
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 from headway.data.cells import Table, is_empty
-from headway.data.columns import find_columns, remembered
+from headway.data.columns import Finder, find_columns, remembered
 from headway.data.table import is_table, read_table
 from headway.errors import DataError
 from headway.options import Data, DataOptions
@@ -15,19 +16,45 @@ from headway.options import Data, DataOptions
 @dataclass
 class Inputs:
     table: Table
-    texts: list[str]  # one for every row
-    pairs: list[str] | None
+    texts: list[Any]  # one for every row: text, or the messages of a chat
+    pairs: list[str] | None  # second texts, or the contexts of questions
     faults: dict[int, str]  # by the row's index
     notes: list[str]
     columns: dict[str, Any]
 
+    @classmethod
+    def of(cls, texts: list[Any], pairs: list[str] | None = None) -> "Inputs":
+        return cls(Table("The list", [], [], []), texts, pairs, {}, [], {})
 
-def read_inputs(data: Data, options: DataOptions, like: dict[str, Any] | None = None) -> Inputs:
-    """`like` is the summary of the model's training data."""
+    def usable(self, faults: dict[int, str]) -> list[int]:
+        return [row for row in range(len(self.texts)) if row not in faults]
+
+
+def read_inputs(
+    data: Data,
+    options: DataOptions,
+    like: dict[str, Any] | None = None,
+    names: Sequence[str] = (),
+) -> Inputs:
+    """`like` is the summary of the model's training data; `names` are usual for the text."""
     paired = bool(((like or {}).get("columns") or {}).get("pair"))
-    table = read_table(data, options, remembered(like), columns_needed=paired)
+    table = read_table(data, options, [*remembered(like), *names], columns_needed=paired)
+    return inputs_of(table, options, like, names)
+
+
+def inputs_of(
+    table: Table, options: DataOptions, like: dict[str, Any] | None, names: Sequence[str] = ()
+) -> Inputs:
+    finder = Finder(table, like)
+    if not options.text and not finder.remembered("text") and (usual := finder.named(*names)):
+        options = replace(options, text=[table.name_of(usual[0])])
     columns = find_columns(table, options, like)
     return Inputs(table, *columns.read(table), table.notes, columns.names(table))
+
+
+def single(like: dict[str, Any]) -> dict[str, Any]:
+    """For a model that reads no pairs, even where it remembers no columns."""
+    return {"columns": {"pair": None}} | like
 
 
 def parts_of(items: Any, like: dict[str, Any] | None) -> tuple[list[str], list[str] | None]:
@@ -70,21 +97,26 @@ def _as_record(number: int, item: Any, like: dict[str, Any] | None) -> dict[str,
     return record | {"pair": cells[seconds[0]]} if seconds else record
 
 
-def read_examples(
-    data: Data, options: DataOptions, like: dict[str, Any] | None
-) -> tuple[Table, list[str], dict[str, Any], list[dict[str, Any]]]:
-    """A table, its usable texts, the columns that they came from, and the rows skipped."""
+@contextmanager
+def or_as_plain_text(data: Data) -> Iterator[None]:
     try:
-        inputs = read_inputs(data, options, like or {"columns": {"pair": None}})
+        yield
     except DataError as error:
         if isinstance(data, str | os.PathLike) and os.path.isfile(data):  # noqa: PTH113
             raise DataError(f"{error} To read it as plain text, pass --format text.") from None
         raise
+
+
+def read_examples(
+    table: Table, options: DataOptions, like: dict[str, Any] | None
+) -> tuple[list[str], dict[str, Any], list[dict[str, Any]]]:
+    """A table's usable texts, the columns that they came from, and the rows skipped."""
+    inputs = inputs_of(table, options, single(like or {}))
     if inputs.pairs is not None:
         raise DataError("--pair has no use here. To join columns, pass --text for each.")
     faults = blank_faults(inputs.texts, None) | inputs.faults
     texts = [text for place, text in enumerate(inputs.texts) if place not in faults]
-    return inputs.table, texts, inputs.columns, skipped_rows(inputs.table, faults)
+    return texts, inputs.columns, skipped_rows(inputs.table, faults)
 
 
 def blank_faults(texts: list[str], pairs: list[str] | None) -> dict[int, str]:

@@ -2,24 +2,22 @@
 
 import hashlib
 import json
-import os
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from headway.data.cells import Table, is_empty, shown
-from headway.data.columns import find_columns, locate, matches, remembered
-from headway.data.files import is_folder
+from headway.data.cells import Table, shown
+from headway.data.columns import find_columns
+from headway.data.dataset import firsts_of, group_column, length_summary, read_with_target, text_key
 from headway.data.inputs import blank_faults, skipped_notes, skipped_rows
 from headway.data.labels import Kind, encode, label_key, read_answers
-from headway.data.table import is_table, read_table
 from headway.errors import DataError, OptionError
-from headway.options import Data, DataOptions, LabelOptions, as_path
+from headway.options import Data, LabelOptions
 
 __all__ = ["Labelled", "label_key", "read_labelled"]
 
@@ -77,18 +75,15 @@ class Labelled:
 
     def text_keys(self) -> Iterator[str]:
         """Equal for texts that differ at most in case and spacing."""
-        keys = map(_text_key, self.texts)
+        keys = map(text_key, self.texts)
         if self.pairs is None:
             return keys
-        return map("\n".join, zip(keys, map(_text_key, self.pairs), strict=True))
+        return map("\n".join, zip(keys, map(text_key, self.pairs), strict=True))
 
     @cached_property
     def originals(self) -> np.ndarray:
         """For each example, the first with the same key."""
-        firsts: dict[str, int] = {}
-        return np.array(
-            [firsts.setdefault(key, index) for index, key in enumerate(self.text_keys())]
-        )
+        return firsts_of(self.text_keys())
 
     @cached_property
     def duplicates(self) -> int:
@@ -114,10 +109,9 @@ class Labelled:
     def report(self) -> dict[str, Any]:
         words = np.array([len(text.split()) for text in self.texts])
         words += [len(pair.split()) for pair in self.pairs] if self.pairs else 0
-        lengths = np.percentile(words, [0, 50, 95, 100], method="nearest").tolist()
         return self.summary | {
             "skipped": self.skipped,
-            "lengths": dict(zip(("min", "median", "p95", "max"), lengths, strict=True)),
+            "lengths": length_summary(words),
             "duplicates": self.duplicates,
             "conflicts": self.conflicts,
         }
@@ -129,11 +123,11 @@ def read_labelled(
     like: dict[str, Any] | None = None,
 ) -> Labelled:
     """Options that are left out follow `like`, the summary of earlier data."""
-    like, separator, group = like or {}, options.label_separator, options.group
+    like, separator = like or {}, options.label_separator
     if separator is not None and (not separator or options.kind not in (None, "multi")):
         raise OptionError("--label-separator must not be empty, and goes with --kind multi.")
-    table, target, aligned = _read_with_target(data, options, like, group)
-    grouping = None if group is None else locate(table, str(group), "--group")
+    table, target, aligned = read_with_target(data, options, like)
+    grouping = group_column(table, options)
     columns = find_columns(table, options, like, target, grouping, labelled=True)
     assert columns.target is not None
     texts, pairs, faults = columns.read(table)
@@ -184,36 +178,3 @@ def read_labelled(
             f"{', '.join(map(str, first['rows'][:5]))}."
         )
     return found
-
-
-def _read_with_target(
-    data: Data, options: LabelOptions, like: dict[str, Any], group: str | int | None
-) -> tuple[Table, int | None, bool]:
-    """The table, the column that --target gives, and whether that came from a file of its own."""
-    target = None if options.target is None else str(options.target)
-    is_file = target is not None and os.access(as_path(target), os.F_OK) and not is_folder(target)
-    names = [*remembered(like), str(group or ""), "" if is_file else target or ""]
-    table = read_table(data, options, names, columns_needed=not is_file)
-    if target is None:
-        return table, None, False
-    if matches(table, target) or (target.isdecimal() and is_table(data, options)) or not is_file:
-        if not matches(table, target) and not target.isdecimal() and set(target) & set("./\\"):
-            raise DataError(f"--target {target} is neither a file nor a column of {table.name}.")
-        return table, locate(table, target, "--target"), False
-
-    answers = read_table(target, DataOptions(format="text", encoding=options.encoding))
-    for longer, shorter in ((table, answers), (answers, table)):
-        while len(longer.rows) > len(shorter.rows) and is_empty(longer.rows[-1]):
-            longer.rows.pop()
-    if len(table.rows) != len(answers.rows):
-        raise DataError(
-            f"{table.name} has {len(table.rows):,} rows and {answers.name} has "
-            f"{len(answers.rows):,} lines. --target needs one line for each row."
-        )
-    rows = [(*row, *answer) for row, answer in zip(table.rows, answers.rows, strict=True)]
-    name = "target" if "label" in table.header else "label"
-    return replace(table, header=[*table.header, name], rows=list(rows)), len(table.header), True
-
-
-def _text_key(text: str) -> str:
-    return " ".join(text.casefold().split())

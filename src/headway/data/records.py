@@ -84,6 +84,8 @@ def _from_mapping(name: str, data: Mapping[Any, Any], names: Names) -> Table:
     if any(hasattr(value, "columns") or hasattr(value, "features") for value in data.values()):
         raise DataError(f"{name} holds several tables: {', '.join(map(str, data))}. Pass one.")
     data = {key: plain(value) for key, value in data.items()}
+    if (questions := _squad_rows(name, data.get("data"))) is not None:
+        return _from_items(name, questions, names)
     lists = {key: value for key, value in data.items() if isinstance(value, list | tuple)}
     if {"columns", "data"} <= lists.keys() and all(type(row) is list for row in data["data"]):
         rows = [dict(zip(map(cell_text, data["columns"]), r, strict=False)) for r in data["data"]]
@@ -107,6 +109,25 @@ def _from_mapping(name: str, data: Mapping[Any, Any], names: Names) -> Table:
     if all(str(key).isdecimal() for key in inner) or "text" in data:  # by column, then by row
         return _table(name, data, [[column.get(key) for column in data.values()] for key in inner])
     return _from_items(name, list(data.values()), names)
+
+
+def _squad_rows(name: str, articles: Any) -> list[dict[str, Any]] | None:
+    """A row for each question, if these are the articles of a SQuAD file."""
+    first = articles[0] if isinstance(articles, list) and articles else None
+    if not isinstance(first, Mapping) or "paragraphs" not in first:
+        return None
+    try:
+        return [
+            {"id": each.get("id"), "title": article.get("title"), "context": paragraph["context"]}
+            | {"question": each["question"]}
+            | {"answers": [] if each.get("is_impossible") else each.get("answers")}
+            for article in articles
+            for paragraph in article["paragraphs"]
+            for each in paragraph["qas"]
+        ]
+    except (KeyError, TypeError, AttributeError) as error:
+        fault = f"lacks {error}" if isinstance(error, KeyError) else "is not a list of objects"
+        raise DataError(f"{name} is in SQuAD's form, but a part of it {fault}.") from None
 
 
 def _from_items(name: str, items: Sequence[Any], names: Names) -> Table:

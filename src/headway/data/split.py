@@ -8,6 +8,7 @@ from itertools import islice
 
 import numpy as np
 
+from headway.data.dataset import Dataset
 from headway.data.labelled import Labelled
 from headway.data.text import Piece, Text
 
@@ -67,10 +68,10 @@ def _is_whole(piece: Piece) -> bool:
     return len(piece.text) == piece.total
 
 
-def hold_out(data: Labelled, fraction: float, seed: int) -> np.ndarray:
+def hold_out(data: Labelled | Dataset, fraction: float, seed: int) -> np.ndarray:
     """A mask of the examples to validate on. It is empty if none can be spared."""
     if not fraction:
-        return np.zeros(len(data.texts), bool)
+        return np.zeros(len(data.originals), bool)
     random = np.random.default_rng(seed)
     _, units, sizes = np.unique(_units(data), return_inverse=True, return_counts=True)
     lots = random.permutation(len(sizes))
@@ -83,7 +84,7 @@ def hold_out(data: Labelled, fraction: float, seed: int) -> np.ndarray:
     np.minimum.at(strata, units[examples], ranks[classes])
 
     spare = np.ones(len(sizes), bool)
-    if data.kind == "number":
+    if isinstance(data, Labelled) and data.kind == "number":
         classes = np.zeros_like(classes)
     # Each class keeps its largest unit for training.
     by_size = np.lexsort((lots, sizes))
@@ -107,8 +108,10 @@ def hold_out(data: Labelled, fraction: float, seed: int) -> np.ndarray:
     return held[units]
 
 
-def _classes(data: Labelled) -> tuple[np.ndarray, np.ndarray]:
+def _classes(data: Labelled | Dataset) -> tuple[np.ndarray, np.ndarray]:
     """Each example beside each class that it has."""
+    if isinstance(data, Dataset):
+        return np.arange(len(data.examples)), np.zeros(len(data.examples), np.int64)
     if data.kind == "multi":
         examples, classes = np.nonzero(data.targets)
         return examples, classes
@@ -118,7 +121,7 @@ def _classes(data: Labelled) -> tuple[np.ndarray, np.ndarray]:
     return np.arange(len(classes)), classes
 
 
-def _units(data: Labelled) -> np.ndarray:
+def _units(data: Labelled | Dataset) -> np.ndarray:
     """Equal for the examples that copies and groups tie together, directly or through others."""
     parents = data.originals.tolist()
 

@@ -33,14 +33,20 @@ def is_table(data: Data, options: DataOptions) -> bool:
         return isinstance(data, Mapping) or hasattr(data, "columns") or hasattr(data, "features")
     if options.format or is_folder(data):
         return options.format not in (None, "text")
-    return bool(options.text or options.pair or format_of(data, FORMATS | _ALSO_READ))
+    named = options.text or options.pair or options.context_column
+    return bool(named or format_of(data, FORMATS | _ALSO_READ))
 
 
 def read_table(
     data: Data, options: DataOptions, names: Iterable[str] = (), columns_needed: bool = False
 ) -> Table:
     """`names` help to find the header. With `columns_needed`, any file is taken for a table."""
-    given = [*names, *(options.text or []), str(options.pair or "")]
+    given = [
+        *names,
+        *(options.text or []),
+        str(options.pair or ""),
+        str(options.context_column or ""),
+    ]
     known = KNOWN_NAMES | {name_key(name) for name in given if name and not name.isdecimal()}
     if not isinstance(data, str | os.PathLike):
         table = records.from_memory("The data", data, None if options.no_header else known)
@@ -52,7 +58,7 @@ def read_table(
         table = _read_file(file.source, options, known)
     else:
         rows = [(text,) for text in _examples(file, options.unit)]
-        table = Table(file.name, ["text"], list(rows), range(1, len(rows) + 1))
+        table = Table(file.name, ["text"], list(rows), range(1, len(rows) + 1), is_plain=True)
         table.notes += encoding_notes([file])
     if not table.rows:
         raise DataError(f"{table.name} is empty: it has no rows of data.")
@@ -114,7 +120,7 @@ def _read_folder(folder: str | os.PathLike[str], options: DataOptions) -> Table:
 
 
 def _examples(file: TextFile, unit: str | None) -> list[str]:
-    return ["".join(file.lines())] if unit == "file" else [x.rstrip("\n") for x in file.lines()]
+    return [file.exactly()] if unit == "file" else [x.rstrip("\n") for x in file.lines()]
 
 
 def encoding_notes(files: list[TextFile]) -> list[str]:

@@ -7,10 +7,10 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TextIO
 
-from headway.data.cells import is_unicode
+from headway.data.cells import Table, is_unicode
 from headway.data.files import TextFile, find_files
-from headway.data.inputs import read_examples, skipped_notes
-from headway.data.table import encoding_notes, is_table
+from headway.data.inputs import or_as_plain_text, read_examples, skipped_notes
+from headway.data.table import encoding_notes
 from headway.errors import DataError
 from headway.options import Data, DataOptions
 
@@ -41,14 +41,15 @@ class Text:
         options: DataOptions,
         usual_unit: str | None = None,
         like: dict[str, Any] | None = None,
+        table: Table | None = None,  # what `data` holds, if it is a table
     ) -> None:
         self.notes: list[str] = []
         self.skipped: list[dict[str, Any]] = []  # rows of a table, or files of a folder
         self.documents: Sequence[TextFile | str]
-        data = list(data) if isinstance(data, Iterator) else data
         columns = None
-        if is_table(data, options):
-            table, self.documents, columns, self.skipped = read_examples(data, options, like)
+        if table is not None:
+            with or_as_plain_text(data):
+                self.documents, columns, self.skipped = read_examples(table, options, like)
             name, self.notes = table.name, table.notes + skipped_notes(self.skipped)
             self.unit, self._by_line = options.unit or usual_unit or "line", False
         elif isinstance(data, str | os.PathLike):

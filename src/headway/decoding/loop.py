@@ -1,118 +1,153 @@
 """The one decoding loop. Sequences join and leave a running batch, each with its own settings."""
 
-import math
-import random
 from collections import defaultdict, deque
-from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from headway.decoding.sampling import Sampling, choose, penalize_repeats
+from headway.decoding.sampling import Sampling, choose, constrain
+from headway.decoding.sequence import Beam, Sequence
+from headway.kernels.products import Prepared, fixed_weights
 from headway.nn import Cache, Packed, Transformer
+from headway.nn.cache import fewest_moves
 from headway.runtime import Runtime
 
-MAX_ROWS = 128
+MAX_ROWS = 256
+_CACHE_BYTES = 1 << 30  # no more sequences join a cache of about this size
+_ROWS_TO_REPAY_PREPARING = 8
+_USUAL_NEW_TOKENS = 128
 
-
-@dataclass(eq=False)
-class Sequence:
-    prompt: list[int]
-    settings: Sampling
-    draws: random.Random
-    generated: list[int] = field(default_factory=list)
-    finish_reason: str | None = None  # whoever sets it takes the sequence out of the batch
-    seen: set[int] = field(default_factory=set)
+Row = tuple[Sequence, Beam]
 
 
 class Decoder:
-    def __init__(self, network: Transformer, runtime: Runtime, end_id: int) -> None:
-        self.network, self.runtime, self.end_id = network, runtime, end_id
-        self.context = network.config.max_len
-        self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []  # in the order of the cache's rows
-        self.cache = Cache()
+    """The network's weights must not change while it lives."""
 
-    def add(self, sequence: Sequence) -> None:
-        sequence.seen.update(sequence.prompt)
-        self.waiting.append(sequence)
+    def __init__(self, network: Transformer, runtime: Runtime) -> None:
+        self.network, self.runtime, config = network, runtime, network.config
+        self.context = config.max_len
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []
+        self.cache = Cache()
+        self._prepared: Prepared | None = None
+        a_token = 8 * config.decoder_layers * (config.kv_heads or config.num_heads) * config.d_k
+        self._most_tokens = _CACHE_BYTES // a_token
 
     @torch.inference_mode()
     def step(self) -> list[Sequence]:
         """Advance the running sequences by one token each, and return them."""
-        self._release_rows()
-        logits = []
-        if self.running:
-            latest = [sequence.generated[-1:] for sequence in self.running]
-            logits.append(self.next_logits(latest, self.cache))
-        if joining := self._admit():
-            logits.append(
-                self.next_logits([self._history(each) for each in joining], fresh := Cache())
-            )
+        rows, logits = self._rows_that_stay(), []
+        if rows:
+            logits.append(self.next_logits([beam.tokens[-1:] for _, beam in rows], self.cache))
+        while joining := self._admit():
+            new = [(sequence, beam) for sequence in joining for beam in sequence.beams]
+            sources = [sequence.source for sequence, _ in new if sequence.source]
+            histories = [self._history(*row) for row in new]
+            logits.append(self.next_logits(histories, fresh := Cache(), sources))
             self.cache.join(fresh)
-            self.running += joining
-        if self.running:
-            self._append_tokens(torch.cat(logits))
+            rows += new
+        if rows:
+            self._extend(rows, logits[0] if len(logits) == 1 else torch.cat(logits))
         return self.running
 
-    def next_logits(self, rows: list[list[int]], cache: Cache | None = None) -> Tensor:
+    def next_logits(
+        self,
+        rows: list[list[int]],
+        cache: Cache | None = None,
+        sources: list[list[int]] | None = None,
+    ) -> Tensor:
         """`[rows, vocabulary]`: only each row's last token is projected to the vocabulary."""
-        tokens = Packed.of(rows).to(self.runtime.device)
+        runtime = self.runtime
+        tokens = Packed.of(rows).to(runtime.device)
+        source = Packed.of(sources).to(runtime.device) if sources else None
+        if self._prepared is None and len(rows) >= _ROWS_TO_REPAY_PREPARING:
+            self._prepared = {}
+        count = len(tokens.ids) + sum(map(len, sources or ()))
         with (
-            self.runtime.active(),
-            self.runtime.autocast(len(tokens.ids)),
+            runtime.active(),
+            runtime.autocast(count) if self._prepared is None else runtime.autocast(),
+            fixed_weights(self._prepared),
             self.network.evaluating(),
         ):
-            hidden = self.network.hidden_states(tokens, cache=cache)
+            hidden = self.network.hidden_states(tokens, source=source, cache=cache)
             return self.network.head(hidden[tokens.layout.offsets[1:] - 1]).float().cpu()
 
-    def _release_rows(self) -> None:
+    def _rows_that_stay(self) -> list[Row]:
         """Finished rows leave. So do rows whose context is full, to come back with half of it."""
-        lengths = self.cache.lengths.tolist()
-        rows = list(range(len(self.running)))
-        for row in reversed(range(len(rows))):
-            sequence = self.running[row]
-            if sequence.finish_reason or lengths[row] >= self.context:
-                rows[row] = rows[-1]  # filling the gap from the end moves one row at most
-                rows.pop()
-                if not sequence.finish_reason:
-                    self.waiting.appendleft(sequence)
-        if len(rows) < len(self.running):
-            self.cache.keep(rows)
-            self.running = [self.running[row] for row in rows]
+        lengths, going_on = self.cache.lengths.tolist(), []
+        for sequence in (each for each in self.running if not each.finish_reason):
+            if lengths[sequence.beams[0].row] < self.context:
+                going_on.append(sequence)
+            else:
+                self.waiting.appendleft(sequence)
+        self.running = going_on
+        rows = [(sequence, beam) for sequence in going_on for beam in sequence.beams]
+        rows = [rows[index] for index in fewest_moves([beam.row for _, beam in rows])]
+        if (places := [beam.row for _, beam in rows]) != list(range(len(lengths))):
+            self.cache.keep(places)
+        return rows
 
     def _admit(self) -> list[Sequence]:
+        """As many as one pass can read. Where many wait, they wait for room for several."""
+        if not self.waiting:
+            return []
+        rows = sum(each.settings.num_beams for each in self.running)
+        longest = max(map(self._size, self.running), default=0)
         joining: list[Sequence] = []
-        longest = 0
-        while self.waiting and len(self.running) + len(joining) < MAX_ROWS:
-            if (len(joining) + 1) * longest > self.runtime.tokens_at_once:
+        to_read = 0
+        while self.waiting:
+            if (sequence := self.waiting[0]).finish_reason:
+                self.waiting.popleft()
+                continue
+            rows += sequence.settings.num_beams
+            longest = max(longest, self._size(sequence))
+            to_read = max(to_read, len(sequence.source or sequence.prompt))
+            share = 1.0 if joining else 0.8
+            full = rows > share * MAX_ROWS or rows * longest > share * self._most_tokens
+            if (full and self.running) or len(joining) * to_read > self.runtime.tokens_at_once:
                 break
-            if not (sequence := self.waiting.popleft()).finish_reason:
-                joining.append(sequence)
-                longest = max(longest, len(self._history(sequence)))
+            joining.append(sequence)
+            self.running.append(self.waiting.popleft())
         return joining
 
-    def _history(self, sequence: Sequence) -> list[int]:
-        room = max(1, self.context // 2) if sequence.generated else self.context
-        return (sequence.prompt[-room:] + sequence.generated[-room:])[-room:]
+    def _size(self, sequence: Sequence) -> float:
+        """About how many tokens each of its rows will hold."""
+        settings = sequence.settings
+        own = len(sequence.prompt) + min(settings.max_new_tokens, _USUAL_NEW_TOKENS)
+        return own + len(sequence.source or ()) / settings.num_beams
 
-    def _append_tokens(self, logits: Tensor) -> None:
+    def _history(self, sequence: Sequence, beam: Beam) -> list[int]:
+        room = max(1, self.context // 2) if beam.tokens else self.context
+        return (sequence.prompt[-room:] + beam.tokens[-room:])[-room:]
+
+    def _extend(self, rows: list[Row], logits: Tensor) -> None:
         groups = defaultdict(list)
-        for row, sequence in enumerate(self.running):
-            groups[settings := sequence.settings].append(row)
-            if settings.repetition_penalty != 1:
-                penalize_repeats(logits[row], sequence.seen, settings.repetition_penalty)
-            if len(sequence.generated) < settings.min_new_tokens:
-                logits[row, [self.end_id, *settings.eos_token_id]] = -math.inf
-        for settings, rows in groups.items():
-            sequences = [self.running[row] for row in rows]
-            draws = [sequence.draws.random() for sequence in sequences]
-            tokens = choose(logits[rows] if len(groups) > 1 else logits, settings, draws)
-            for sequence, token in zip(sequences, tokens, strict=True):
-                if token == self.end_id or token in settings.eos_token_id:
-                    sequence.finish_reason = "stop"
-                    continue
-                sequence.generated.append(token)
-                sequence.seen.add(token)
-                if len(sequence.generated) >= settings.max_new_tokens:
-                    sequence.finish_reason = "length"
+        for place, (sequence, beam) in enumerate(rows):
+            beam.row = place
+            groups[id(sequence.settings)].append(place)
+        for places in groups.values():
+            own = [rows[place] for place in places]
+            settings, scores = own[0][0].settings, logits[places] if len(groups) > 1 else logits
+            if searching := settings.num_beams > 1:
+                scores = scores.log_softmax(dim=-1)
+            constrain(scores, settings, [(sequence.prompt, beam.tokens) for sequence, beam in own])
+            if searching:
+                _branch(own, scores, settings)
+                continue
+            tokens = choose(scores, settings, [sequence.draws.random() for sequence, _ in own])
+            for (sequence, _), token in zip(own, tokens, strict=True):
+                sequence.append(token)
+
+
+def _branch(rows: list[Row], log_odds: Tensor, settings: Sampling) -> None:
+    # Even if every end token is among a beam's likeliest, enough others are left to go on with.
+    top = log_odds.topk(min(settings.num_beams + len(settings.eos_token_id), log_odds.shape[1]))
+    totals = top.values + torch.tensor([[beam.score] for _, beam in rows])
+    choices: dict[Sequence, list[Any]] = defaultdict(list)
+    for (sequence, beam), scores, tokens in zip(
+        rows, totals.tolist(), top.indices.tolist(), strict=True
+    ):
+        choices[sequence] += [(*choice, beam) for choice in zip(scores, tokens, strict=True)]
+    for sequence, own in choices.items():
+        sequence.branch(own)

@@ -1,6 +1,6 @@
 """Turning a growing sequence of tokens into pieces of text that are safe to show."""
 
-from headway.decoding.loop import Sequence
+from headway.decoding.sequence import Sequence
 from headway.text.tokenizer import Tokenizer
 
 _LOOK_BACK = 6  # tokens: enough for the bytes of one character, and for the space before a word
@@ -13,6 +13,9 @@ class TextStream:
         self.sequence, self.tokenizer, self.stops = sequence, tokenizer, stops
         # A token's text depends on those before it.
         self.before = [i for i in sequence.prompt[-_LOOK_BACK:] if i != tokenizer.start_id]
+        self.special = sequence.source is None  # an encoder-decoder writes its own frame
+        if not self.special:
+            self.before = []
         self.decoded = 0  # generated tokens
         self.held = ""
 
@@ -33,8 +36,8 @@ class TextStream:
 
     def _decode_new(self) -> str:
         new = self.sequence.generated[self.decoded :]
-        known = self.tokenizer.decode(self.before, special=True)
-        text = self.tokenizer.decode(self.before + new, special=True)
+        known = self.tokenizer.decode(self.before, self.special)
+        text = self.tokenizer.decode(self.before + new, self.special)
         if text.endswith("\ufffd") and not self.sequence.finish_reason:
             return ""  # the rest of a character's bytes may still come
         self.before = (self.before + new)[-_LOOK_BACK:]

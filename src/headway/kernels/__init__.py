@@ -37,6 +37,10 @@ def tuned(enabled: bool = True) -> Iterator[None]:
         _forms.reset(token)
 
 
+def are_tuned() -> bool:
+    return _forms.get() is not plain
+
+
 def compiled() -> bool:
     """Whether the Numba kernels are in their cache, so that `tuned()` starts at once."""
     from headway.kernels import rowwise
@@ -46,8 +50,8 @@ def compiled() -> bool:
     return any(path.stat().st_mtime >= source.stat().st_mtime for path in cached)
 
 
-def rms_norm(x: Tensor, eps: float) -> Tensor:
-    return _forms.get().rms_norm(x, eps)
+def rms_norm(x: Tensor, eps: float, gain: Tensor | None = None) -> Tensor:
+    return _forms.get().rms_norm(x, eps, gain)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -56,6 +60,10 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 def squared_relu(x: Tensor) -> Tensor:
     return _forms.get().squared_relu(x)
+
+
+def smooth_relu(x: Tensor, kind: str, gated: bool = False) -> Tensor:
+    return _forms.get().smooth_relu(x, kind, gated)
 
 
 def dropout(x: Tensor, rate: float, residual: Tensor | None = None) -> Tensor:
@@ -70,12 +78,17 @@ def packed_attention(
     keys: Layout,
     causal: bool = False,
     reach: int | None = None,
+    scale: float | None = None,
+    bias: Tensor | None = None,
 ) -> Tensor:
-    return _forms.get().packed_attention(query, key, value, queries, keys, causal, reach)
+    forms = _forms.get()
+    return forms.packed_attention(query, key, value, queries, keys, causal, reach, scale, bias)
 
 
-def cross_entropy(logits: Tensor, targets: Tensor, gradient: bool) -> Tensor:
-    return _forms.get().cross_entropy(logits, targets, gradient)
+def cross_entropy(
+    logits: Tensor, targets: Tensor, gradient: bool, smoothing: float = 0.0
+) -> Tensor:
+    return _forms.get().cross_entropy(logits, targets, gradient, smoothing)
 
 
 def total_norm(tensors: list[Tensor]) -> Tensor:

@@ -13,12 +13,15 @@ import numba
 import torch
 from torch import Tensor
 from torch.autograd import Function
+from torch.nn import functional as F
 
 from headway.kernels import flash, plain, rowwise
 from headway.kernels.layout import Layout
 from headway.kernels.simd import LANES, Matrix
 
 _NOTHING = Matrix(0, 0, 0)
+# Both are x σ(a x + b x³), since (1 + tanh(y)) / 2 = σ(2y).
+_SIGMOID_OF = {"silu": (1.0, 0.0), "gelu_tanh": (1.5957691216, 1.5957691216 * 0.044715)}
 _one_at_a_time = threading.Lock()  # Numba's portable thread pool aborts on concurrent calls
 
 
@@ -32,6 +35,7 @@ def _fits(multiple: int, *tensors: Tensor) -> bool:
 def _launch(kernel: Callable[..., None], *arguments: Any) -> None:
     """Call a kernel on torch's number of threads, giving it each tensor as `[first axis, rest]`."""
     held = [_as_rows(x) if isinstance(x, Tensor) else x for x in arguments]
+    held = [_NOTHING if x is None else x for x in held]
     views = [
         Matrix(x.data_ptr(), x.stride(0) * x.itemsize, x.itemsize) if isinstance(x, Tensor) else x
         for x in held
@@ -60,24 +64,26 @@ def _shape(x: Tensor) -> tuple[int, int]:
 
 class _RMSNorm(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, eps: float) -> Tensor:
-        ctx.save_for_backward(x)
-        ctx.eps = eps
-        _launch(rowwise.rms_norm, x, out := _new_like(x), *_shape(x), x.shape[-1], eps)
+    def forward(ctx: Any, x: Tensor, eps: float, gain: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, row := None if gain is None else gain[None])
+        ctx.sizes = *_shape(x), x.shape[-1], eps
+        _launch(rowwise.rms_norm, x, row, out := _new_like(x), *ctx.sizes)
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        (x,) = ctx.saved_tensors
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor | None]:
+        (x, gain), threads = ctx.saved_tensors, torch.get_num_threads()
         out = _new_like(x)
-        _launch(rowwise.rms_norm_backward, x, grad, out, *_shape(x), x.shape[-1], ctx.eps)
-        return out, None
+        shares = gain.new_zeros(threads, x.shape[-1]) if ctx.needs_input_grad[2] else None
+        _launch(rowwise.rms_norm_backward, x, gain, grad, out, shares, *ctx.sizes, threads)
+        return out, None, None if shares is None else shares.sum(0)
 
 
-def rms_norm(x: Tensor, eps: float) -> Tensor:
-    if not _fits(LANES, x) or x.dim() < 2:
-        return plain.rms_norm(x, eps)
-    return _RMSNorm.apply(x, eps)
+def rms_norm(x: Tensor, eps: float, gain: Tensor | None = None) -> Tensor:
+    gain_fits = gain is None or (_fits(LANES, gain) and gain.shape == x.shape[-1:])
+    if not (_fits(LANES, x) and gain_fits) or x.dim() < 2:
+        return plain.rms_norm(x, eps, gain)
+    return _RMSNorm.apply(x, eps, gain)
 
 
 class _Rotate(Function):
@@ -116,19 +122,39 @@ def squared_relu(x: Tensor) -> Tensor:
     return _SquaredReLU.apply(x) if _fits(LANES, x) and x.dim() > 1 else plain.squared_relu(x)
 
 
+class _SmoothReLU(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, kind: str, gated: bool) -> Tensor:
+        ctx.save_for_backward(x)
+        out = x.new_empty(len(x), x.shape[1] // (1 + gated))
+        ctx.job = *out.shape, gated, *_SIGMOID_OF[kind]
+        _launch(rowwise.smooth_relu, x, out, *ctx.job)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        (x,) = ctx.saved_tensors
+        _launch(rowwise.smooth_relu_backward, x, grad, out := _new_like(x), *ctx.job)
+        return out, None, None
+
+
+def smooth_relu(x: Tensor, kind: str, gated: bool = False) -> Tensor:
+    fits = _fits(LANES * (1 + gated), x) and x.dim() == 2
+    return (_SmoothReLU.apply if fits else plain.smooth_relu)(x, kind, gated)
+
+
 class _Dropout(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, rate: float, residual: Tensor | None) -> Tensor:
         ctx.dtype, ctx.draw = x.dtype, (rate, int(torch.randint(2**31, ())) if rate else 0)
         out = _new_like(x if residual is None else residual)
-        addend = _NOTHING if residual is None else residual
-        _launch(rowwise.dropout, x, addend, out, *_shape(x), *ctx.draw)
+        _launch(rowwise.dropout, x, residual, out, *_shape(x), *ctx.draw)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor | None]:
         out = grad.new_empty(grad.shape, dtype=ctx.dtype)
-        _launch(rowwise.dropout, grad, _NOTHING, out, *_shape(grad), *ctx.draw)
+        _launch(rowwise.dropout, grad, None, out, *_shape(grad), *ctx.draw)
         return out, None, grad if ctx.needs_input_grad[2] else None
 
 
@@ -153,32 +179,33 @@ class _PackedAttention(Function):
         keys: Layout,
         causal: bool,
         reach: int | None,
+        scale: float,
+        bias: Tensor | None,
     ) -> Tensor:
         tokens, heads, d_k = q.shape
-        threads = torch.get_num_threads()
+        ctx.threads = threads = torch.get_num_threads()
         scratch = torch.empty(threads, flash.scratch_floats(keys.longest, d_k), dtype=torch.float32)
         out, log_sums = _new_like(q), scratch.new_empty(tokens, heads)
         back = max(queries.longest, keys.longest) if reach is None else reach
-        ctx.job = (
-            queries.offsets,
-            keys.offsets,
-            heads,
-            d_k,
-            back,
-            0 if causal else back,
-            scratch,
-            threads,
-        )
-        ctx.save_for_backward(q, k, v, log_sums)
-        _launch(flash.attend, q, k, v, out, log_sums, *ctx.job)
+        if bias is not None:  # a block's unused lanes lie past the last query
+            bias = F.pad(bias.float(), (flash.BLOCK, flash.BLOCK)).contiguous()
+        middle = 0 if bias is None else bias.shape[1] // 2
+        sizes = queries.offsets, keys.offsets, heads, d_k
+        ctx.job = *sizes, float(scale), back, 0 if causal else back, middle, scratch, threads
+        ctx.save_for_backward(q, k, v, bias, log_sums)
+        _launch(flash.attend, q, k, v, bias, out, log_sums, *ctx.job)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        *inputs, log_sums = ctx.saved_tensors
-        grads = [_new_like(x) for x in inputs]
-        _launch(flash.attend_backward, *inputs, grad, log_sums, *grads, *ctx.job)
-        return *grads, None, None, None, None
+        *inputs, bias, log_sums = ctx.saved_tensors
+        grads, shares = [_new_like(x) for x in inputs], None
+        if bias is not None and ctx.needs_input_grad[-1]:
+            shares = bias.new_zeros(ctx.threads * len(bias), bias.shape[1])
+        _launch(flash.attend_backward, *inputs, bias, grad, log_sums, *grads, shares, *ctx.job)
+        if shares is not None:
+            shares = shares.view(-1, *bias.shape).sum(0)[:, flash.BLOCK : -flash.BLOCK]
+        return *grads, None, None, None, None, None, shares
 
 
 def packed_attention(
@@ -189,6 +216,8 @@ def packed_attention(
     keys: Layout,
     causal: bool,
     reach: int | None = None,
+    scale: float | None = None,
+    bias: Tensor | None = None,
 ) -> Tensor:
     fits = (
         _fits(flash.BLOCK, query, key, value)
@@ -196,21 +225,23 @@ def packed_attention(
         and key.shape == value.shape
         and key.shape[1:] == query.shape[1:]
         and len(queries.lengths) == len(keys.lengths)
-        and (queries is keys or (not causal and reach is None))
+        and (queries is keys or (not causal and reach is None and bias is None))
+        and (bias is None or bias.shape == (query.shape[1], 2 * keys.longest - 1))
     )
     attend = _PackedAttention.apply if fits else plain.packed_attention
-    return attend(query, key, value, queries, keys, causal, reach)
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    return attend(query, key, value, queries, keys, causal, reach, scale, bias)
 
 
-def cross_entropy(logits: Tensor, targets: Tensor, gradient: bool) -> Tensor:
+def cross_entropy(
+    logits: Tensor, targets: Tensor, gradient: bool, smoothing: float = 0.0
+) -> Tensor:
     rows, vocabulary = logits.shape
-    fits = _fits(LANES, logits) and logits.is_contiguous() and targets.shape == (rows,)
-    if not fits or targets.max() >= vocabulary:
-        return plain.cross_entropy(logits, targets, gradient)
-    losses = torch.empty(rows, dtype=torch.float32)
-    _launch(
-        rowwise.cross_entropy, logits, targets.contiguous().numpy(), losses, vocabulary, gradient
-    )
+    fits = _fits(1, logits) and logits.is_contiguous() and targets.shape == (rows,)
+    if not fits or vocabulary < LANES or targets.max() >= vocabulary:
+        return plain.cross_entropy(logits, targets, gradient, smoothing)
+    losses, wanted = torch.empty(rows, dtype=torch.float32), targets.contiguous().numpy()
+    _launch(rowwise.cross_entropy, logits, wanted, losses, vocabulary, gradient, float(smoothing))
     return losses
 
 
@@ -238,7 +269,7 @@ def adam(slots: list[plain.AdamSlot], step: plain.AdamStep) -> None:
         taken = float(count.add_(1))
         root = math.sqrt(1 - step.beta2**taken)
         _launch(
-            rowwise.adam, weight, grad, mean, variance, _NOTHING if copy is None else copy,
+            rowwise.adam, weight, grad, mean, variance, copy,
             *weight.shape, step.grad_scale, step.beta1, step.beta2, step.eps * root,
             step.lr * root / (1 - step.beta1**taken), 1.0 - step.lr * step.weight_decay,
         )  # fmt: skip

@@ -3,7 +3,8 @@
 A job is one head of one sequence. Scores are laid out `[key, query]`: each lane of a vector then
 belongs to one query, and the softmax needs no sums across lanes. As in FlashAttention, the backward
 pass recomputes the weights from each query's log-sum-exp. A query sees the keys from `back` places
-before its own to `ahead` places after it.
+before its own to `ahead` places after it. Any `bias` is addressed by the query's place minus the
+key's, so it reaches to both sides of its address.
 """
 
 import math
@@ -118,11 +119,14 @@ def _transpose(block: Matrix, out: Matrix, columns: int) -> None:
 
 @_function
 def _score(
-    k: Matrix, q_t: Matrix, scores: Matrix, keys: int, d_k: int, first: int, back: int, ahead: int
-) -> None:
+    k: Matrix, q_t: Matrix, scores: Matrix, bias: Matrix,
+    keys: int, d_k: int, first: int, back: int, ahead: int,
+) -> None:  # fmt: skip
     """Scores of a block whose first query is at `first`; minus infinity where out of reach."""
     _multiply(k, q_t, scores, keys, d_k, BLOCK, False)
     for key in range(keys):
+        for lane in range(0, BLOCK if bias.row_bytes else 0, LANES):
+            store(scores, key, lane, load(scores, key, lane) + load(bias, 0, first + lane - key))
         if first + BLOCK - 1 - back <= key <= first + ahead:  # every query of the block sees it
             continue
         for lane in range(0, BLOCK, LANES):
@@ -133,8 +137,8 @@ def _score(
 
 @_function
 def _forward(
-    query: Matrix, key: Matrix, value: Matrix, out: Matrix, log_sums: Matrix,
-    queries: int, keys: int, d_k: int, back: int, ahead: int, scratch: Matrix,
+    query: Matrix, key: Matrix, value: Matrix, bias: Matrix, out: Matrix, log_sums: Matrix,
+    queries: int, keys: int, d_k: int, scale: float, back: int, ahead: int, scratch: Matrix,
 ) -> None:  # fmt: skip
     padded = (keys + 3) // 4 * 4
     k = _carve(scratch, 0, d_k)
@@ -148,9 +152,9 @@ def _forward(
     for first in range(0, queries, BLOCK):
         count = min(BLOCK, queries - first)
         low, seen = _in_reach(first - back, first + count + ahead, keys)
-        _copy(at(query, first, 0), q, count, BLOCK, d_k, 1 / math.sqrt(d_k))
+        _copy(at(query, first, 0), q, count, BLOCK, d_k, scale)
         _transpose(q, q_t, d_k)
-        _score(at(k, low, 0), q_t, scores, seen, d_k, first - low, back, ahead)
+        _score(at(k, low, 0), q_t, scores, bias, seen, d_k, first - low, back, ahead)
         for lane in range(0, count, LANES):
             peak, total = fill(-math.inf), fill(0)
             for row in range(seen):
@@ -170,11 +174,11 @@ def _forward(
 
 @_function
 def _backward(
-    query: Matrix, key: Matrix, value: Matrix, grad: Matrix, log_sums: Matrix,
-    query_grad: Matrix, key_grad: Matrix, value_grad: Matrix,
-    queries: int, keys: int, d_k: int, back: int, ahead: int, scratch: Matrix,
+    query: Matrix, key: Matrix, value: Matrix, bias: Matrix, grad: Matrix, log_sums: Matrix,
+    query_grad: Matrix, key_grad: Matrix, value_grad: Matrix, bias_grad: Matrix,
+    queries: int, keys: int, d_k: int, scale: float, back: int, ahead: int, scratch: Matrix,
 ) -> None:  # fmt: skip
-    padded, scale = (keys + 3) // 4 * 4, 1 / math.sqrt(d_k)
+    padded = (keys + 3) // 4 * 4
     k = _carve(scratch, 0, d_k)
     v = _carve(k, padded, d_k)
     k_grad = _carve(v, padded, d_k)
@@ -194,7 +198,7 @@ def _backward(
         _copy(at(query, first, 0), q, count, BLOCK, d_k, scale)
         _copy(at(grad, first, 0), g, count, BLOCK, d_k, 1.0)
         _transpose(q, block_t, d_k)
-        _score(at(k, low, 0), block_t, weights, seen, d_k, first - low, back, ahead)
+        _score(at(k, low, 0), block_t, weights, bias, seen, d_k, first - low, back, ahead)
         _transpose(g, block_t, d_k)
         _multiply(at(v, low, 0), block_t, score_grad, seen, d_k, BLOCK, False)
         for row in range(BLOCK):
@@ -208,6 +212,10 @@ def _backward(
             for row in range(seen):
                 centred = load(score_grad, row, lane) - mean
                 store(score_grad, row, lane, centred * load(weights, row, lane))
+            for row in range(seen if bias_grad.row_bytes else 0):
+                distance, change = first + lane - low - row, load(score_grad, row, lane)
+                change = if_less(count_from(lane), count, change, 0.0)
+                store(bias_grad, 0, distance, load(bias_grad, 0, distance) + change)
         _multiply(weights, g, at(v_grad, low, 0), seen, count, d_k, True)
         _multiply(score_grad, q, at(k_grad, low, 0), seen, count, d_k, True)
         _multiply(transposed(score_grad), at(k, low, 0), q, count, seen, d_k, False)
@@ -218,9 +226,9 @@ def _backward(
 
 @kernel
 def attend(
-    query: Matrix, key: Matrix, value: Matrix, out: Matrix, log_sums: Matrix,
-    query_offsets: Offsets, key_offsets: Offsets, heads: int, d_k: int, back: int, ahead: int,
-    scratch: Matrix, threads: int,
+    query: Matrix, key: Matrix, value: Matrix, bias: Matrix, out: Matrix, log_sums: Matrix,
+    query_offsets: Offsets, key_offsets: Offsets, heads: int, d_k: int, scale: float,
+    back: int, ahead: int, middle: int, scratch: Matrix, threads: int,
 ) -> None:  # fmt: skip
     for thread in prange(threads):
         for job in range(np.int64(thread), (len(query_offsets) - 1) * heads, threads):
@@ -228,18 +236,18 @@ def attend(
             q, k, column = query_offsets[sequence], key_offsets[sequence], head * d_k
             _forward(
                 at(query, q, column), at(key, k, column), at(value, k, column),
-                at(out, q, column), at(log_sums, q, head),
+                at(bias, head, middle), at(out, q, column), at(log_sums, q, head),
                 query_offsets[sequence + 1] - q, key_offsets[sequence + 1] - k, d_k,
-                back, ahead, at(scratch, np.int64(thread), 0),
+                scale, back, ahead, at(scratch, np.int64(thread), 0),
             )  # fmt: skip
 
 
 @kernel
 def attend_backward(
-    query: Matrix, key: Matrix, value: Matrix, grad: Matrix, log_sums: Matrix,
-    query_grad: Matrix, key_grad: Matrix, value_grad: Matrix,
-    query_offsets: Offsets, key_offsets: Offsets, heads: int, d_k: int, back: int, ahead: int,
-    scratch: Matrix, threads: int,
+    query: Matrix, key: Matrix, value: Matrix, bias: Matrix, grad: Matrix, log_sums: Matrix,
+    query_grad: Matrix, key_grad: Matrix, value_grad: Matrix, bias_grad: Matrix,
+    query_offsets: Offsets, key_offsets: Offsets, heads: int, d_k: int, scale: float,
+    back: int, ahead: int, middle: int, scratch: Matrix, threads: int,
 ) -> None:  # fmt: skip
     for thread in prange(threads):
         for job in range(np.int64(thread), (len(query_offsets) - 1) * heads, threads):
@@ -247,8 +255,9 @@ def attend_backward(
             q, k, column = query_offsets[sequence], key_offsets[sequence], head * d_k
             _backward(
                 at(query, q, column), at(key, k, column), at(value, k, column),
-                at(grad, q, column), at(log_sums, q, head),
+                at(bias, head, middle), at(grad, q, column), at(log_sums, q, head),
                 at(query_grad, q, column), at(key_grad, k, column), at(value_grad, k, column),
+                at(bias_grad, np.int64(thread) * heads + head, middle),
                 query_offsets[sequence + 1] - q, key_offsets[sequence + 1] - k, d_k,
-                back, ahead, at(scratch, np.int64(thread), 0),
+                scale, back, ahead, at(scratch, np.int64(thread), 0),
             )  # fmt: skip

@@ -1,54 +1,104 @@
 """Cross-entropy over a vocabulary that never holds the logits of all tokens at once."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from headway import kernels
+from headway.kernels.products import linear
 
 _LOGITS_AT_ONCE = {"cpu": 1 << 22}  # few enough to stay in the last-level cache
 _LOGITS_AT_ONCE_ELSEWHERE = 1 << 27
+_FEWEST_ROWS = 512  # each chunk adds to the whole of the weight's gradient
+_WEIGHTS_AT_ONCE = 1 << 20
 
 
-def vocabulary_loss(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-    """The sum of `cross_entropy(hidden @ weight.T, targets)`; negative targets do not count."""
+def vocabulary_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    bias: Tensor | None = None,
+    smoothing: float = 0.0,
+) -> Tensor:
+    """The sum of `cross_entropy(hidden @ weight.T + bias, targets)` where targets are not negative.
+
+    Label `smoothing` changes the gradient, and not the loss that is returned.
+    """
     if torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad):
-        return _LossWithGradient.apply(hidden, weight, targets)
+        return _LossWithGradient.apply(hidden, weight, bias, targets, smoothing)
     counted = targets >= 0
     with torch.autocast(hidden.device.type, enabled=False):  # scores come from fp32 logits
         losses = [
-            kernels.cross_entropy(rows @ weight.float().T, wanted, gradient=False).sum()
+            kernels.cross_entropy(linear(rows, weight.float(), bias), wanted, gradient=False).sum()
             for rows, wanted in _chunks(weight, hidden[counted].float(), targets[counted])
             if len(rows)
         ]
     return sum(losses, start=torch.zeros((), device=weight.device))
 
 
-def _chunks(weight: Tensor, *tensors: Tensor) -> Any:
+def _chunks(weight: Tensor, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
     logits = _LOGITS_AT_ONCE.get(weight.device.type, _LOGITS_AT_ONCE_ELSEWHERE)
-    rows = max(256, logits // len(weight) // 64 * 64)
+    rows = max(_FEWEST_ROWS, logits // len(weight) // 64 * 64)
     return zip(*(tensor.split(rows) for tensor in tensors), strict=True)
+
+
+def _blocks(weight: Tensor) -> Iterator[slice]:
+    """Of its rows, each small enough to stay in the CPU's cache from one operation to the next."""
+    rows = max(1, _WEIGHTS_AT_ONCE // weight.shape[1]) if weight.is_cpu else len(weight)
+    return (slice(first, first + rows) for first in range(0, len(weight), rows))
+
+
+def _centred(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Less a vector common to all rows, which moves all of a token's logits alike.
+
+    GPT-2's logits lie near -100, where bf16 could not tell two apart that differ by under a half.
+    """
+    if dtype == weight.dtype:
+        return weight
+    centre, matrix = (
+        weight[:: 1 + len(weight) // 1024].mean(0),
+        torch.empty_like(weight, dtype=dtype),
+    )
+    for block in _blocks(weight):
+        matrix[block] = weight[block] - centre
+    return matrix
 
 
 class _LossWithGradient(torch.autograd.Function):
     """Takes each chunk's gradient while its logits are at hand, so none is kept for later."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        smoothing: float,
+    ) -> Tensor:
         device = hidden.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-        matrix = weight.to(dtype)
-        total, weight_grad, hidden_grads = weight.new_zeros(()), torch.zeros_like(weight), []
-        for rows, wanted in _chunks(weight, hidden.to(dtype), targets):
-            logits = rows @ matrix.T
-            total += kernels.cross_entropy(logits, wanted, gradient=True).sum()
+        casting = torch.is_autocast_enabled(device)
+        matrix = _centred(weight, torch.get_autocast_dtype(device) if casting else weight.dtype)
+        weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        bias_grad = weight.new_zeros(len(weight)) if ctx.needs_input_grad[2] else None
+        total, hidden_grads = weight.new_zeros(()), list[Tensor]()
+        for rows, wanted in _chunks(weight, hidden.to(matrix.dtype), targets):
+            logits = torch.nn.functional.linear(rows, matrix, bias)
+            total += kernels.cross_entropy(logits, wanted, True, smoothing).sum()
+            if weight_grad is not None:
+                for block in _blocks(weight):
+                    add = weight_grad[block].add_ if hidden_grads else weight_grad[block].copy_
+                    add(logits[:, block].T @ rows)
+            if bias_grad is not None:
+                bias_grad += logits.sum(0, dtype=bias_grad.dtype)
             hidden_grads.append(logits @ matrix)
-            weight_grad += logits.T @ rows
-        ctx.save_for_backward(torch.cat(hidden_grads).to(hidden.dtype), weight_grad)
+        ctx.grads = torch.cat(hidden_grads).to(hidden.dtype), weight_grad, bias_grad
         return total
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        hidden_grad, weight_grad = ctx.saved_tensors
-        return hidden_grad * grad, weight_grad * grad, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grads = [None if each is None else each.mul_(grad) for each in ctx.grads]
+        del ctx.grads  # so that autograd can take them over without a copy
+        return *grads, None, None

@@ -1,5 +1,6 @@
 """What each hot operation computes, in plain PyTorch. Tuned forms are tested against these."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -10,9 +11,10 @@ from torch.optim.adam import adam as torch_adam
 from headway.kernels.layout import Layout
 
 
-def rms_norm(x: Tensor, eps: float) -> Tensor:
-    """x / sqrt(mean(x²) + eps), over the last axis."""
-    return F.rms_norm(x, x.shape[-1:], eps=eps)
+def rms_norm(x: Tensor, eps: float, gain: Tensor | None = None) -> Tensor:
+    """gain * x / sqrt(mean(x²) + eps), over the last axis."""
+    x = F.rms_norm(x, x.shape[-1:], eps=eps)
+    return x if gain is None else (x * gain).to(x.dtype)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -25,6 +27,23 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 def squared_relu(x: Tensor) -> Tensor:
     positive = F.relu(x)
     return positive * positive
+
+
+def smooth_relu(x: Tensor, kind: str, gated: bool = False) -> Tensor:
+    """silu or gelu_tanh. If `gated`, of the first half of the last axis, times the second half."""
+    if gated:
+        gate, value = x.chunk(2, dim=-1)
+        return smooth_relu(gate, kind) * value
+    return F.silu(x) if kind == "silu" else F.gelu(x, approximate="tanh")
+
+
+def by_distance(bias: Tensor, queries: Tensor, keys: int) -> Tensor:
+    """`[..., heads, queries, keys]` for queries at these positions, from a bias for each distance.
+
+    That is `[heads, 2n - 1]`, for a query that is from n - 1 places before its key to n - 1 after.
+    """
+    distances = queries.unsqueeze(-1) - torch.arange(keys, device=bias.device)
+    return bias[:, distances + bias.shape[1] // 2].movedim(0, -3)
 
 
 def dropout(x: Tensor, rate: float, residual: Tensor | None = None) -> Tensor:
@@ -41,6 +60,8 @@ def packed_attention(
     keys: Layout,
     causal: bool,
     reach: int | None = None,
+    scale: float | None = None,
+    bias: Tensor | None = None,  # see by_distance
 ) -> Tensor:
     """Attention within each sequence, on `[tokens, heads, d_k]`, to keys within any `reach`."""
     q = queries.pad(query).transpose(1, 2)  # [sequences, heads, longest, d_k]
@@ -51,21 +72,30 @@ def packed_attention(
         near = torch.ones(keys.longest, keys.longest, dtype=torch.bool, device=key.device)
         near = near.tril(0 if causal else reach).triu(-reach)
         mask, causal = near if mask is None else near & mask, False
-    attended = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal)
+    if bias is not None:
+        places = torch.arange(keys.longest, device=bias.device)
+        added = by_distance(bias, places, keys.longest)[None].to(q.dtype)
+        mask, causal = places <= places[:, None] if causal else mask, False
+        mask = added if mask is None else added.where(mask, -math.inf)
+    attended = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale)
     return queries.unpad(attended.transpose(1, 2))
 
 
-def cross_entropy(logits: Tensor, targets: Tensor, gradient: bool) -> Tensor:
+def cross_entropy(
+    logits: Tensor, targets: Tensor, gradient: bool, smoothing: float = 0.0
+) -> Tensor:
     """Each row's loss, zero where the target is negative.
 
-    With `gradient`, the logits are overwritten by the loss's gradient: softmax minus one-hot.
+    With `gradient`, the logits are overwritten by softmax minus the target's odds: 1 at the target,
+    of which `smoothing` is spread over the vocabulary. The loss is given without smoothing.
     """
     counted, chosen = (targets >= 0)[:, None], targets.clamp(min=0)[:, None]
     log_odds = logits.log_softmax(-1, dtype=torch.float32)
     losses = -log_odds.gather(1, chosen) * counted
     if gradient:
-        odds = logits.softmax(-1, dtype=torch.float32)
-        torch.mul(odds.scatter_add_(1, chosen, torch.full_like(losses, -1)), counted, out=logits)
+        odds = logits.softmax(-1, dtype=torch.float32).sub_(smoothing / logits.shape[1])
+        odds.scatter_add_(1, chosen, torch.full_like(losses, smoothing - 1))
+        torch.mul(odds, counted, out=logits)
     return losses.squeeze(1)
 
 

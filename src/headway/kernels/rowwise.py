@@ -1,6 +1,7 @@
 """Numba kernels that each make one pass over the rows of a matrix. See `plain` for the formulas."""
 
 import math
+from typing import Any
 
 import numpy as np
 from numba import prange
@@ -12,6 +13,7 @@ from headway.kernels.simd import (
     count_from,
     exp,
     fill,
+    helper,
     if_less,
     kernel,
     load,
@@ -25,8 +27,15 @@ from headway.kernels.simd import (
 )
 
 
+@helper
+def _or_one(gain: Matrix, column: int) -> Any:
+    return load(gain, 0, column) if gain.address else fill(1)
+
+
 @kernel
-def rms_norm(x: Matrix, out: Matrix, rows: int, columns: int, width: int, eps: float) -> None:
+def rms_norm(
+    x: Matrix, gain: Matrix, out: Matrix, rows: int, columns: int, width: int, eps: float
+) -> None:
     """Normalise each run of `width` columns."""
     for row in prange(rows):
         for start in range(0, columns, width):
@@ -35,26 +44,34 @@ def rms_norm(x: Matrix, out: Matrix, rows: int, columns: int, width: int, eps: f
                 value = load(x, row, column)
                 squares += value * value
             scale = 1 / math.sqrt(sum_lanes(squares) / width + eps)
-            for column in range(start, start + width, LANES):
-                store(out, row, column, load(x, row, column) * scale)
+            for column in range(0, width, LANES):
+                value = load(x, row, start + column) * scale
+                store(out, row, start + column, value * _or_one(gain, column))
 
 
 @kernel
 def rms_norm_backward(
-    x: Matrix, grad: Matrix, out: Matrix, rows: int, columns: int, width: int, eps: float
-) -> None:
-    for row in prange(rows):
-        for start in range(0, columns, width):
-            squares, dot = fill(0), fill(0)
-            for column in range(start, start + width, LANES):
-                value = load(x, row, column)
-                squares += value * value
-                dot += value * load(grad, row, column)
-            scale = 1 / math.sqrt(sum_lanes(squares) / width + eps)
-            along_x = sum_lanes(dot) / width * scale * scale
-            for column in range(start, start + width, LANES):
-                across_x = load(grad, row, column) - load(x, row, column) * along_x
-                store(out, row, column, across_x * scale)
+    x: Matrix, gain: Matrix, grad: Matrix, out: Matrix, gain_grads: Matrix,
+    rows: int, columns: int, width: int, eps: float, threads: int,
+) -> None:  # fmt: skip
+    """Each thread adds to its own row of `gain_grads`."""
+    for thread in prange(threads):
+        for row in range(np.int64(thread) * rows // threads, (thread + 1) * rows // threads):
+            for start in range(0, columns, width):
+                squares, dot = fill(0), fill(0)
+                for column in range(0, width, LANES):
+                    value = load(x, row, start + column)
+                    squares += value * value
+                    dot += value * load(grad, row, start + column) * _or_one(gain, column)
+                scale = 1 / math.sqrt(sum_lanes(squares) / width + eps)
+                along_x = sum_lanes(dot) / width * scale * scale
+                for column in range(0, width, LANES):
+                    value, g = load(x, row, start + column), load(grad, row, start + column) * scale
+                    across_x = g * _or_one(gain, column) - value * (along_x * scale)
+                    store(out, row, start + column, across_x)
+                    if gain_grads.address:
+                        total = load(gain_grads, thread, column) + g * value
+                        store(gain_grads, thread, column, total)
 
 
 @kernel
@@ -81,6 +98,39 @@ def relu_times(x: Matrix, y: Matrix, out: Matrix, rows: int, columns: int, scale
             )
 
 
+@helper
+def _sigmoid(x: Any) -> Any:
+    return 1 / (1 + exp(0.0 - maximum(x, -40.0)))
+
+
+@kernel
+def smooth_relu(
+    x: Matrix, out: Matrix, rows: int, columns: int, gated: bool, linear: float, cubic: float
+) -> None:
+    """x σ(linear x + cubic x³). If `gated`, times the `columns` that follow in x."""
+    for row in prange(rows):
+        for column in range(0, columns, LANES):
+            value = load(x, row, column)
+            value *= _sigmoid(value * (linear + cubic * value * value))
+            store(out, row, column, value * load(x, row, columns + column) if gated else value)
+
+
+@kernel
+def smooth_relu_backward(
+    x: Matrix, grad: Matrix, out: Matrix,
+    rows: int, columns: int, gated: bool, linear: float, cubic: float,
+) -> None:  # fmt: skip
+    for row in prange(rows):
+        for column in range(0, columns, LANES):
+            value, g = load(x, row, column), load(grad, row, column)
+            bend = cubic * value * value
+            share = _sigmoid(value * (linear + bend))
+            if gated:
+                store(out, row, columns + column, g * value * share)
+                g *= load(x, row, columns + column)
+            store(out, row, column, g * share * (1 + value * (1 - share) * (linear + 3 * bend)))
+
+
 @kernel
 def dropout(
     x: Matrix, addend: Matrix, out: Matrix, rows: int, columns: int, rate: float, seed: int
@@ -99,28 +149,35 @@ def dropout(
 
 @kernel
 def cross_entropy(
-    logits: Matrix, targets: NDArray[np.int64], losses: Matrix, columns: int, gradient: bool
-) -> None:
+    logits: Matrix, targets: NDArray[np.int64], losses: Matrix,
+    columns: int, gradient: bool, smoothing: float,
+) -> None:  # fmt: skip
     """Each row's loss. With `gradient`, the logits are overwritten by theirs."""
+    last = columns - LANES  # the last vector may overlap the one before it
+    overlap, floor = -columns % LANES, smoothing / columns
     for row in prange(len(targets)):
         target = targets[row]
         counted = 1.0 if target >= 0 else 0.0
-        peaks, sums = fill(-math.inf), fill(0)
-        for column in range(0, columns, LANES):
+        peaks = end = load(logits, row, last)
+        for column in range(0, last, LANES):
             peaks = maximum(peaks, load(logits, row, column))
         peak = max_lanes(peaks)
-        for column in range(0, columns, LANES):
+        sums = if_less(count_from(0), overlap, 0.0, exp(end - peak))
+        for column in range(0, last, LANES):
             sums += exp(load(logits, row, column) - peak)
         log_total = peak + math.log(sum_lanes(sums))
-        start = max(target, 0) // LANES * LANES
+        start = min(max(target, 0), last)
         distance = count_from(start - target)
         one_hot = if_less(distance * distance, 0.5, 1.0, 0.0)
         chosen = load(logits, row, start)
         put(losses, row, 0, (log_total - sum_lanes(chosen * one_hot)) * counted)
         if gradient:
-            for column in range(0, columns, LANES):
-                store(logits, row, column, exp(load(logits, row, column) - log_total) * counted)
-            store(logits, row, start, (exp(chosen - log_total) - one_hot) * counted)
+            for column in range(0, last, LANES):
+                odds = exp(load(logits, row, column) - log_total)
+                store(logits, row, column, (odds - floor) * counted)
+            store(logits, row, last, (exp(end - log_total) - floor) * counted)
+            odds = exp(chosen - log_total) - one_hot * (1 - smoothing)
+            store(logits, row, start, (odds - floor) * counted)
 
 
 @kernel

@@ -1,7 +1,7 @@
 """The transformer's blocks. Read them in this order:
 
-attention, feed_forward, positions, norms, layer, stack, heads, transformer; then packed and cache,
-which make the same blocks fast.
+attention, feed_forward, positions, norms, layer, stack, heads, transformer; then linear, packed and
+cache, which make the same blocks fast.
 """
 
 from headway.config import Config

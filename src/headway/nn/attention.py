@@ -2,16 +2,18 @@
 
 import copy
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from headway import kernels
 from headway.config import head_width
 from headway.errors import OptionError
 from headway.kernels import Layout
+from headway.kernels.plain import by_distance
 from headway.nn.cache import LayerCache
+from headway.nn.linear import Linear
 from headway.nn.packed import Mask, Packed
 from headway.nn.positions import Rotation
 
@@ -31,8 +33,10 @@ class ScaledDotProductAttention(nn.Module):
         mask: Tensor | None = None,
         causal: bool = False,
         reach: int | None = None,  # see only the keys this near
+        bias: Tensor | None = None,  # added to the scores
     ) -> tuple[Tensor, Tensor]:
         scores = query @ key.mT / math.sqrt(self.d_k)  # [batch, heads, queries, keys]
+        scores = scores if bias is None else scores + bias
         hidden = ~_visible(scores, mask, causal, reach)
         weights = scores.masked_fill(hidden, torch.finfo(scores.dtype).min).softmax(dim=-1)
         weights = weights.masked_fill(hidden, 0)  # a query that may see nothing gets nothing
@@ -78,16 +82,15 @@ class MultiHeadAttention(nn.Module):
         kv_heads: int | None = None,  # fewer, so that groups of query heads share keys and values
         d_k: int | None = None,
         reach: int | None = None,
+        scaled: bool = True,
     ) -> None:
         super().__init__()
         self.d_k, self.reach = d_k or head_width(d_model, num_heads), reach
         self.widths = [num_heads * self.d_k, *[(kv_heads or num_heads) * self.d_k] * 2]
-        self.qkv = nn.Linear(d_model, sum(self.widths), bias)  # every head's three projections
+        self.qkv = Linear(d_model, sum(self.widths), bias)  # every head's three projections
         self.query_norm, self.key_norm = qk_norm, copy.deepcopy(qk_norm)
-        self.attention = ScaledDotProductAttention(self.d_k)
-        self.output = nn.Linear(
-            self.widths[0], d_model, bias if output_bias is None else output_bias
-        )
+        self.attention = ScaledDotProductAttention(self.d_k if scaled else 1)
+        self.output = Linear(self.widths[0], d_model, bias if output_bias is None else output_bias)
 
     def forward(
         self,
@@ -99,11 +102,12 @@ class MultiHeadAttention(nn.Module):
         *,
         query_mask: Mask = None,  # how the queries are packed, in cross-attention
         rotation: Rotation | None = None,
+        bias: Tensor | None = None,  # on the scores, by distance: see RelativeBias
         cache: LayerCache | None = None,
         only: Tensor | None = None,  # the one packed query of each sequence that is wanted
     ) -> tuple[Tensor, Tensor | None]:
         """The output, and the weights `[batch, heads, queries, keys]` unless input is packed."""
-        q, k, v = (x.unflatten(-1, (-1, self.d_k)) for x in self._project(query, key, value))
+        q, k, v = map(self._heads, self._project(query, key, value))
         if self.query_norm and self.key_norm:  # bounds the scores, so training can take large steps
             q, k = self.query_norm(q), self.key_norm(k)
         if rotation is not None:
@@ -111,24 +115,38 @@ class MultiHeadAttention(nn.Module):
         if cache is None and (group := q.shape[-2] // k.shape[-2]) > 1:
             k, v = k.repeat_interleave(group, dim=-2), v.repeat_interleave(group, dim=-2)
 
-        weights = None
+        weights, scale = None, self.attention.d_k**-0.5
         if not isinstance(mask, Packed):
             q, k, v = (x.transpose(-3, -2) for x in (q, k, v))  # [batch, heads, length, d_k]
-            heads, weights = self.attention(q, k, v, mask, causal, self.reach)
+            if bias is not None:
+                bias = by_distance(bias, torch.arange(n := k.shape[-2], device=k.device), n)
+            heads, weights = self.attention(q, k, v, mask, causal, self.reach, bias)
             heads = heads.transpose(-3, -2)  # [batch, queries, heads, d_k]
         elif cache is not None:
-            heads = cache(q, k, v, mask)
+            cache.store(k, v, mask)
+            heads = cache.attend(q, scale, bias)
         elif only is not None:  # it sees its whole sequence; in a decoder it is the last token
-            heads = kernels.packed_attention(q[only], k, v, Layout([1] * len(only)), mask.layout)
+            alone = Layout([1] * len(only))
+            heads = kernels.packed_attention(q[only], k, v, alone, mask.layout, scale=scale)
         else:
-            queries = (query_mask if isinstance(query_mask, Packed) else mask).layout
-            heads = kernels.packed_attention(q, k, v, queries, mask.layout, causal, self.reach)
+            layouts = (query_mask if isinstance(query_mask, Packed) else mask).layout, mask.layout
+            heads = kernels.packed_attention(q, k, v, *layouts, causal, self.reach, scale, bias)
         return self.output(heads.flatten(-2)), weights
 
-    def _project(self, query: Tensor, key: Tensor | None, value: Tensor | None) -> list[Tensor]:
+    def recall(self, query: Tensor, cache: LayerCache) -> Tensor:
+        """Cross-attention to a source whose keys and values are already in the cache."""
+        q = self._heads(self.qkv(query, slice(self.widths[0])))
+        q = self.query_norm(q) if self.query_norm else q
+        return self.output(cache.attend(q, self.attention.d_k**-0.5).flatten(-2))
+
+    def _heads(self, x: Tensor) -> Tensor:
+        return x.unflatten(-1, (-1, self.d_k))
+
+    def _project(self, query: Tensor, key: Tensor | None, value: Tensor | None) -> Sequence[Tensor]:
         if key is None and value is None:  # one large product is quicker than three
-            return list(self.qkv(query).split(self.widths, dim=-1))
-        key = query if key is None else key
-        inputs = query, key, key if value is None else value
-        biases = [None] * 3 if self.qkv.bias is None else self.qkv.bias.split(self.widths)
-        return list(map(F.linear, inputs, self.qkv.weight.split(self.widths), biases))
+            return self.qkv(query).split(self.widths, dim=-1)
+        keys, values = self.widths[0], sum(self.widths[:2])  # where their outputs begin
+        q, key = self.qkv(query, slice(keys)), query if key is None else key
+        if value is None:
+            return q, *self.qkv(key, slice(keys, None)).chunk(2, dim=-1)
+        return q, self.qkv(key, slice(keys, values)), self.qkv(value, slice(values, None))

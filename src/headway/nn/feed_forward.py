@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from headway import kernels
 from headway.config import Activation
 from headway.errors import OptionError
+from headway.nn.linear import Linear
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
@@ -38,12 +39,14 @@ class PositionwiseFeedForward(nn.Module):
         super().__init__()
         if activation not in ACTIVATIONS:
             raise OptionError(f"activation must be one of {', '.join(ACTIVATIONS)}.")
-        self.gated = gated
-        self.expand = nn.Linear(d_model, 2 * d_ff if gated else d_ff, bias=bias)
+        self.kind, self.gated = activation, gated
+        self.expand = Linear(d_model, 2 * d_ff if gated else d_ff, bias=bias)
         self.activation = ACTIVATIONS[activation]
-        self.output = nn.Linear(d_ff, d_model, bias=bias)
+        self.output = Linear(d_ff, d_model, bias=bias)
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.kind in ("silu", "gelu_tanh"):  # the same as below, in one pass
+            return self.output(kernels.smooth_relu(self.expand(x), self.kind, self.gated))
         if self.gated:
             gate, value = self.expand(x).chunk(2, dim=-1)
             return self.output(self.activation(gate) * value)

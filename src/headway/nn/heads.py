@@ -7,23 +7,32 @@ from torch.nn import functional as F
 from headway.config import Config
 from headway.kernels.loss import vocabulary_loss
 from headway.nn.feed_forward import ACTIVATIONS
+from headway.nn.linear import Linear
 from headway.nn.norms import make_norm
 
 
-class VocabularyHead(nn.Linear):
+class VocabularyHead(Linear):
     """Scores every token of the vocabulary as the next one."""
 
-    def forward(self, hidden: Tensor) -> Tensor:
-        with torch.autocast(hidden.device.type, enabled=False):  # bf16 would blur close logits
-            return super().forward(hidden.to(self.weight.dtype))
+    def __init__(self, config: Config) -> None:
+        super().__init__(config.d_model, config.vocab_size, bias=config.vocabulary_bias)
+        self.scale = config.d_model**-0.5 if config.scale_outputs else None
 
-    def loss(self, hidden: Tensor, labels: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, outputs: slice | None = None) -> Tensor:
+        with torch.autocast(hidden.device.type, enabled=False):  # bf16 would blur close logits
+            return super().forward(self._scaled(hidden).to(self.weight.dtype), outputs)
+
+    def loss(self, hidden: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
         """The summed cross-entropy of `self(hidden)`, without holding all logits at once."""
-        return vocabulary_loss(hidden.flatten(0, -2), self.weight, labels.flatten())
+        hidden = self._scaled(hidden).flatten(0, -2)
+        return vocabulary_loss(hidden, self.weight, labels.flatten(), self.bias, smoothing)
+
+    def _scaled(self, hidden: Tensor) -> Tensor:
+        return hidden * self.scale if self.scale else hidden
 
 
 class LabelHead(nn.Module):
-    """Scores each label from a sequence's one vector, after a dense layer if there is one."""
+    """Scores each label from a sequence's or a token's vector, after any dense layer."""
 
     def __init__(self, config: Config) -> None:
         super().__init__()

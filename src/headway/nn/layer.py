@@ -44,21 +44,27 @@ class Layer(nn.Module):
         memory: Tensor | None = None,
         memory_mask: Mask = None,
         rotation: Rotation | None = None,  # a stack works it out once for all its layers
+        bias: Tensor | None = None,  # the same, with relative positions
         cache: LayerCache | None = None,
+        memory_cache: LayerCache | None = None,  # once filled, it takes the place of `memory`
         only: Tensor | None = None,  # compute just these packed tokens, one for each sequence
     ) -> Tensor:
         if rotation is None and self.config.positions == "rotary":
             rotation = rotation_at(positions_of(x, mask), self.config, self.is_local)
 
         def attend_to_self(x: Tensor) -> Tensor:
-            attend = self.self_attention
-            return attend(x, mask=mask, causal=causal, rotation=rotation, cache=cache, only=only)[0]
+            return self.self_attention(
+                x, mask=mask, causal=causal, rotation=rotation, bias=bias, cache=cache, only=only
+            )[0]
 
         def attend_to_memory(x: Tensor) -> Tensor:
-            return self.cross_attention(x, memory, mask=memory_mask, query_mask=mask)[0]
+            attend = self.cross_attention
+            if memory is None and memory_cache is not None:
+                return attend.recall(x, memory_cache)
+            return attend(x, memory, mask=memory_mask, query_mask=mask, cache=memory_cache)[0]
 
         x = self._add_and_norm(x, attend_to_self, self.self_attention_norm, only)
-        if memory is not None:
+        if memory is not None or memory_cache is not None:
             x = self._add_and_norm(x, attend_to_memory, self.cross_attention_norm)
         return self._add_and_norm(x, self.feed_forward, self.feed_forward_norm)
 
@@ -86,6 +92,7 @@ def _attention(config: Config, reach: int | None = None) -> MultiHeadAttention:
         kv_heads=config.kv_heads,
         d_k=config.d_k,
         reach=reach,
+        scaled=config.scale_attention,
     )
 
 

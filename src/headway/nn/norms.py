@@ -16,8 +16,7 @@ class RMSNorm(nn.Module):
         self.weight = nn.Parameter(torch.ones(width)) if gain else None
 
     def forward(self, x: Tensor) -> Tensor:
-        x = kernels.rms_norm(x, self.eps)
-        return x if self.weight is None else x * self.weight
+        return kernels.rms_norm(x, self.eps, self.weight)
 
 
 def make_norm(config: Config, width: int | None = None) -> nn.Module:

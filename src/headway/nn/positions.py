@@ -1,4 +1,4 @@
-"""Three ways to tell attention where each token stands: section 3.5 of the paper, and after."""
+"""Four ways to tell attention where each token stands: section 3.5 of the paper, and after."""
 
 import math
 
@@ -44,18 +44,23 @@ def rotation_at(positions: Tensor, config: Config, local: bool = False) -> Rotat
 
 
 class PositionalEncoding(nn.Module):
-    """Adds PE(pos, 2i) = sin(angle), PE(pos, 2i + 1) = cos(angle), or else a learned table."""
+    """Adds PE(pos, 2i) = sin(angle), PE(pos, 2i + 1) = cos(angle), or else a learned table.
+
+    With `sines_first`, all the sines come before all the cosines.
+    """
 
     table: Tensor  # [max_len, d_model]
 
-    def __init__(self, d_model: int, max_len: int = 5000, *, learned: bool = False) -> None:
+    def __init__(
+        self, d_model: int, max_len: int = 5000, *, learned: bool = False, sines_first: bool = False
+    ) -> None:
         super().__init__()
         if learned:
             self.table = nn.Parameter(0.02 * torch.randn(max_len, d_model))
         else:
             turn = torch.arange(max_len).unsqueeze(-1) * frequencies(d_model)
-            table = torch.stack([turn.sin(), turn.cos()], dim=-1).flatten(1)[:, :d_model]
-            self.register_buffer("table", table, persistent=False)
+            waves = torch.stack([turn.sin(), turn.cos()], dim=-2 if sines_first else -1)
+            self.register_buffer("table", waves.flatten(1)[:, :d_model], persistent=False)
 
     def forward(self, x: Tensor, positions: Tensor | None = None) -> Tensor:
         """x is `[batch, length, d_model]`. Positions count from 0 unless they are given."""
@@ -64,3 +69,25 @@ class PositionalEncoding(nn.Module):
         if positions.numel() and (length := int(positions.max()) + 1) > len(self.table):
             raise OptionError(f"{length} tokens do not fit max_len={len(self.table)}. Raise it.")
         return x + nn.functional.embedding(positions, self.table)
+
+
+class RelativeBias(nn.Module):
+    """A learned number for each head and distance, added to attention scores (Raffel et al., 2020).
+
+    Near distances have a bucket each, and far ones share buckets that grow ever wider.
+    """
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.reach = config.relative_reach
+        self.table = nn.Parameter(0.02 * torch.randn(config.relative_buckets, config.num_heads))
+
+    def forward(self, longest: int, causal: bool) -> Tensor:
+        """`[heads, 2 longest - 1]`, by the query's place minus the key's, with 0 in the middle."""
+        back = torch.arange(1 - longest, longest, device=self.table.device)
+        buckets = len(self.table) if causal else len(self.table) // 2  # for each direction
+        distance, exact = back.clamp(min=0) if causal else back.abs(), buckets // 2
+        share = (distance.clamp(min=1) / exact).log() / math.log(self.reach / exact)
+        far = (exact + (share * (buckets - exact)).long()).clamp(max=buckets - 1)
+        bucket = distance.where(distance < exact, far) + (0 if causal else buckets * (back < 0))
+        return self.table[bucket].T

@@ -13,7 +13,7 @@ from headway.nn.cache import Cache
 from headway.nn.layer import Layer
 from headway.nn.norms import make_norm
 from headway.nn.packed import Mask, Packed
-from headway.nn.positions import PositionalEncoding, positions_of, rotation_at
+from headway.nn.positions import PositionalEncoding, RelativeBias, positions_of, rotation_at
 
 
 class Stack(nn.Module):
@@ -24,9 +24,15 @@ class Stack(nn.Module):
         self.config = config
         self.embedding = nn.Embedding(config.vocab_size, config.d_model)
         nn.init.normal_(self.embedding.weight, std=config.d_model**-0.5)  # size 1 once scaled
-        if config.positions != "rotary":
-            learned, rows = config.positions == "learned", config.first_position + config.max_len
-            self.positions = PositionalEncoding(config.d_model, rows, learned=learned)
+        if config.has_position_table:
+            self.positions = PositionalEncoding(
+                config.d_model,
+                config.first_position + config.max_len,
+                learned=config.positions == "learned",
+                sines_first=config.positions == "sines_first",
+            )
+        if config.positions == "relative":
+            self.relative_bias = RelativeBias(config)
         if config.segments:
             self.segment_embedding = nn.Embedding(config.segments, config.d_model)
         self.embedding_norm = make_norm(config) if config.embedding_norm else nn.Identity()
@@ -47,8 +53,11 @@ class Stack(nn.Module):
         """`[batch, length, d_model]`, or `[tokens, d_model]` for packed tokens."""
         if cache is not None and not (causal and isinstance(token_ids, Packed)):
             raise OptionError("A cache needs a decoder, and packed tokens: Packed.of(token_ids).")
+        if cache is not None and memory is not None and not isinstance(memory_mask, Packed):
+            raise OptionError("With a cache, the source must be packed too.")
         if isinstance(token_ids, Packed):
-            mask = token_ids if cache is None else cache.extend(token_ids)
+            source = memory_mask if isinstance(memory_mask, Packed) else None
+            mask = token_ids if cache is None else cache.extend(token_ids, source)
             token_ids = token_ids.ids
 
         x = self.embedding(token_ids)
@@ -58,18 +67,23 @@ class Stack(nn.Module):
             segments = mask.segments if isinstance(mask, Packed) else None
             segments = segments if self.config.segments > 1 else None  # one serves both texts
             x = x + self.segment_embedding(token_ids.new_zeros(1) if segments is None else segments)
-        positions, rotations = positions_of(x, mask), {}
+        positions, rotations, bias = positions_of(x, mask), {}, None
         if self.config.positions == "rotary":
             kinds = {False, bool(self.config.local_layers)}
             rotations = {local: rotation_at(positions, self.config, local) for local in kinds}
+        elif self.config.positions == "relative":
+            longest = mask.layout.longest if isinstance(mask, Packed) else x.shape[-2]
+            bias = self.relative_bias(longest if cache is None else cache.own.longest, causal)
         else:
             x = self.positions(x, positions + self.config.first_position)
         x = self._dropout(self.embedding_norm(x))
 
         # No layer reads the last one's other tokens, so it need not compute them.
         last = len(self.layers) - 1
-        shortcut = last not in self.config.local_layers and memory is None
+        shortcut = last not in self.config.local_layers and memory is None and bias is None
+        shortcut &= cache is None
         for index, layer in enumerate(self.layers):
+            own_cache, memory_cache = (None, None) if cache is None else cache.layer(index)
             x = layer(
                 x,
                 mask,
@@ -77,7 +91,9 @@ class Stack(nn.Module):
                 memory=memory,
                 memory_mask=memory_mask,
                 rotation=rotations.get(index in self.config.local_layers),
-                cache=None if cache is None else cache.layer(index),
+                bias=bias,
+                cache=own_cache,
+                memory_cache=memory_cache,
                 only=only if shortcut and index == last else None,
             )
         return self.final_norm(x if only is None or shortcut else x[only])

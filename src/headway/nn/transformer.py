@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from headway.config import Config
+from headway.config import Config, Pooling
 from headway.errors import OptionError
 from headway.nn.cache import Cache
 from headway.nn.heads import LabelHead, VocabularyHead
@@ -33,10 +34,12 @@ class Transformer(nn.Module):
         if config.decoder_layers:
             self.decoder = Stack(config, config.decoder_layers, self.encoder is not None)
         self.head: Any = nn.Identity()
-        if config.head == "labels":
+        if config.share_embeddings:
+            self.stacks[-1].embedding.weight = self.stacks[0].embedding.weight
+        if config.head in ("labels", "tags", "span"):
             self.head = LabelHead(config)
         elif config.head == "vocabulary":
-            self.head = VocabularyHead(config.d_model, config.vocab_size, bias=False)
+            self.head = VocabularyHead(config)
             for stack in self.stacks if config.tie_embeddings else ():
                 stack.embedding.weight = self.head.weight
 
@@ -58,7 +61,11 @@ class Transformer(nn.Module):
         if self.encoder is not None and self.decoder is None:
             return self.encoder(tokens, mask, only=only)
         assert self.decoder is not None, "a Config with no layers makes no model"
-        memory = None if self.encoder is None else self.encoder(source, source_mask)
+        memory = None
+        if self.encoder is not None and source is not None:
+            memory = self.encoder(source, source_mask)
+        elif self.encoder is not None and not (cache and len(cache.lengths)):
+            raise OptionError("An encoder-decoder needs what its encoder reads: pass source=.")
         memory_mask = source if isinstance(source, Packed) else source_mask
         return self.decoder(
             tokens,
@@ -70,23 +77,30 @@ class Transformer(nn.Module):
             only=only,
         )
 
-    def pooled(self, tokens: Tensor | Packed, mask: Tensor | None = None) -> Tensor:
+    def pooled(
+        self, tokens: Tensor | Packed, mask: Tensor | None = None, pooling: Pooling | None = None
+    ) -> Tensor:
         """`[sequences, d_model]`: one vector that stands for each sequence."""
         if not isinstance(tokens, Packed):
             real = torch.ones_like(tokens) if mask is None else mask
             rows = [row[kept].cpu() for row, kept in zip(tokens, real.bool(), strict=True)]
             tokens = Packed.of(rows).to(tokens.device)
         layout, device = tokens.layout, tokens.ids.device
-        if self.config.pooling == "mean":
-            return layout.means(self.hidden_states(tokens))
-        ends = layout.offsets[:-1] if self.config.pooling == "first" else layout.offsets[1:] - 1
-        return self.hidden_states(tokens, only=torch.from_numpy(ends).to(device))
+        pooling, source = pooling or self.config.pooling, None
+        if self.config.is_encoder_decoder:  # the decoder reads the same text, after its end token
+            before = (layout.columns - 1) % torch.from_numpy(layout.lengths)[layout.rows]
+            moved = before + torch.from_numpy(layout.offsets)[layout.rows]
+            source, tokens = tokens, replace(tokens, ids=tokens.ids[moved.to(device)])
+        if pooling == "mean":
+            return layout.means(self.hidden_states(tokens, source=source))
+        ends = layout.offsets[:-1] if pooling == "first" else layout.offsets[1:] - 1
+        return self.hidden_states(tokens, source=source, only=torch.from_numpy(ends).to(device))
 
     def forward(
         self,
         tokens: Tensor | Packed,
         mask: Tensor | None = None,
-        labels: Tensor | None = None,  # each position's next token, or each sequence's label
+        labels: Tensor | None = None,  # each position's next token or tag, or a sequence's label
         **inputs: Any,
     ) -> Output:
         if self.config.head == "labels":
@@ -101,6 +115,10 @@ class Transformer(nn.Module):
             return Output(logits)
         if self.config.head == "none":
             raise OptionError('This network has no head. Load it with task="classify" and labels.')
+        if self.config.head == "span":
+            raise OptionError(
+                "Take the loss of a span's ends from the logits, [..., start or end]."
+            )
         if mask is not None and mask.dim() == 2:
             labels = labels.masked_fill(mask == 0, IGNORE)
         return Output(logits, nn.functional.cross_entropy(logits.flatten(0, -2), labels.flatten()))

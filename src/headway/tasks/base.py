@@ -1,22 +1,35 @@
-"""The contract between a task and the trainer."""
+"""What every task does, and what the trainer needs of one."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
 from torch import Tensor
 
 from headway.checkpoint.folder import Bundle
+from headway.checkpoint.stored import Stored
 from headway.config import Config
-from headway.data.batches import Examples
-from headway.data.inputs import Inputs
+from headway.data.inputs import Inputs, read_inputs, single
+from headway.data.text import checked_texts
 from headway.nn import Transformer
-from headway.options import Data, DecodingOptions, LabelOptions, OutputOptions, TrainOptions
+from headway.options import (
+    Data,
+    DataOptions,
+    LabelOptions,
+    OutputOptions,
+    TrainOptions,
+    refuse_unused,
+)
 from headway.runtime import Runtime
+from headway.tasks.networks import add_tokens, initial_network
 from headway.text.tokenizer import Tokenizer
 
 Scores = dict[str, float]
+_FOR_SOME_TASKS = {
+    *("pair", "kind", "label_separator", "context_column", "source_lang", "target_lang", "prefix")
+}
 
 
 @dataclass(frozen=True)
@@ -43,6 +56,7 @@ class Recipe:
     freeze: int = 0
     lora: int = 0
     head_rate: float = 1.0  # times the rate of the rest
+    new_tokens: bool = False  # the vocabulary has grown, so its matrices must not be frozen
 
 
 @dataclass(frozen=True)
@@ -67,17 +81,67 @@ class Source(Protocol):
         """What `headway check --json` prints."""
 
 
-class Task(Protocol):
-    name: str
-    higher_is_better: dict[str, bool]  # by metric; the first is the default for --best-by
-    calibrates: bool  # whether `conclude` reads the validation data again
+class Task(ABC):
+    """Using and scoring a model."""
 
+    name: str
+    result: Callable[..., Any]  # the class of its results, which takes `error`
+    reads: frozenset[str] = frozenset()  # of the options for data that only some tasks have
+    text_names: tuple[str, ...] = ()  # usual for the input's column
+
+    @abstractmethod
     def read(self, data: Data, options: LabelOptions, like: dict[str, Any] | None = None) -> Any:
         """A `Source`. Options that were left out follow `like`, the summary of training data."""
 
-    def check_data(self, source: Any) -> None:
+    def check_data(self, source: Any) -> None:  # noqa: B027
         """Refuse data that was read well and cannot be learned from."""
 
+    @abstractmethod
+    def check_model(self, config: Config) -> None:
+        """Refuse a model that cannot do this task."""
+
+    def inputs(self, data: Data, options: DataOptions, usage: Any, like: dict[str, Any]) -> Inputs:
+        """What `predict` takes. `usage` is the task's own options."""
+        return read_inputs(data, options, single(like), self.text_names)
+
+    def listed(self, items: Any, usage: Any, like: dict[str, Any]) -> Inputs:
+        """The same, from the list or frame of a Python call."""
+        if not isinstance(items, list | tuple) or any(isinstance(x, Mapping) for x in items):
+            return self.inputs(items, DataOptions(), usage, like)
+        return Inputs.of(checked_texts(items))
+
+    @abstractmethod
+    def predict(
+        self, bundle: Bundle, inputs: Inputs, usage: Any, runtime: Runtime
+    ) -> Iterator[Any]:
+        """A result for each row, or `Unusable`."""
+
+    @abstractmethod
+    def evaluate(
+        self,
+        bundle: Bundle,
+        data: Data,
+        options: LabelOptions,
+        usage: Any,
+        output: OutputOptions,
+        runtime: Runtime,
+    ) -> dict[str, Any]:
+        """Read, encode and score."""
+
+    def check_reading(self, options: DataOptions) -> None:
+        refuse_unused(options, _FOR_SOME_TASKS - self.reads, self.name)
+
+
+class Trainable(Task):
+    """The contract between a task and the trainer."""
+
+    higher_is_better: dict[str, bool]  # by metric
+
+    def suited_to(self, source: Any) -> "Trainable":
+        """What trains on this data, where that depends on its shape."""
+        return self
+
+    @abstractmethod
     def prepare(
         self,
         sources: dict[str, Any],  # train, and any valid and test
@@ -88,35 +152,43 @@ class Task(Protocol):
     ) -> Plan:
         """Encode the data into `folder`, and choose a model and recipe."""
 
-    def examples(self, folder: Path, split: str, plan: Plan) -> Examples | None:
-        """A split that `prepare` encoded, if there is one."""
+    @abstractmethod
+    def examples(self, folder: Path, split: str, plan: Plan) -> Any:
+        """A split that `prepare` encoded, if there is one. For training, it is `Examples`."""
 
     def start(self, plan: Plan, train: Any, runtime: Runtime, resuming: bool) -> Bundle:
         """The model that training starts from."""
+        return starting_bundle(plan, runtime)[0]
 
+    @abstractmethod
     def loss(self, network: Transformer, batch: Any, examples: Any) -> Tensor:
         """The sum over the batch's targets, of which there are `batch.count`."""
 
+    @abstractmethod
     def score(self, network: Transformer, examples: Any, runtime: Runtime) -> Scores:
         """Of the validation data, during training."""
 
+    def closing_work(self, split: str, examples: Any) -> float:
+        """After the last step, as a number of tokens to score."""
+        return examples.tokens
+
+    @abstractmethod
     def conclude(self, bundle: Bundle, splits: dict[str, Any], runtime: Runtime) -> None:
         """Make the trained model ready for use, and enter its final scores in its `info`."""
 
-    def check_model(self, config: Config) -> None:
-        """Refuse a model that cannot do this task."""
 
-    def predict(
-        self, bundle: Bundle, inputs: Inputs, options: DecodingOptions, runtime: Runtime
-    ) -> Iterator[Any]:
-        """A result for each row, or `Unusable`."""
-
-    def evaluate(
-        self,
-        bundle: Bundle,
-        data: Data,
-        options: LabelOptions,
-        output: OutputOptions,
-        runtime: Runtime,
-    ) -> dict[str, Any]:
-        """Read, encode and score."""
+def starting_bundle(
+    plan: Plan, runtime: Runtime, new_head: bool = False
+) -> tuple[Bundle, Stored | None]:
+    """A new network, or the base under the plan's head, with a row for any token that was added."""
+    if plan.base is None:
+        network = initial_network(plan.config).to(runtime.device)
+        return Bundle(network, plan.tokenizer, {}, plan.generation), None
+    stored = Stored(plan.base, quiet=runtime.quiet)
+    network = stored.network(replace(plan.config, vocab_size=stored.config.vocab_size), new_head)
+    if plan.recipe.new_tokens:
+        add_tokens(network, len(stored.tokenizer), plan.config.vocab_size)
+    for stack in network.stacks:  # a step meets few of a vocabulary's tokens
+        stack.embedding.sparse = runtime.device.type == "cpu"
+    bundle = Bundle(network.to(runtime.device), plan.tokenizer, {}, plan.generation)
+    return replace(bundle, settings=stored.settings), stored

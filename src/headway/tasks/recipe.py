@@ -4,7 +4,7 @@ import math
 from typing import TypeVar
 
 from headway.config import Config
-from headway.data.batches import Examples
+from headway.data.batches import Sized
 from headway.options import TrainOptions
 from headway.tasks import sizing
 from headway.tasks.base import Recipe
@@ -15,7 +15,7 @@ Number = TypeVar("Number", int, float)
 
 
 def plan_recipe(
-    options: TrainOptions, config: Config, tokens: float, train: Examples, valid: Examples | None
+    options: TrainOptions, config: Config, tokens: float, train: Sized, valid: Sized | None
 ) -> Recipe:
     """For a budget that is expected to cover `tokens`."""
     example = train.tokens / len(train)

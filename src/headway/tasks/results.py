@@ -1,7 +1,7 @@
 """Results as rows: printed as JSON, or written beside the input."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, is_dataclass
 from typing import Any
 
 from headway.data.output import write_table
@@ -18,16 +18,39 @@ class Unusable:
 
 def fields_of(result: Any) -> dict[str, Any]:
     """Those that apply to it."""
-    fields = dict(vars(result))
-    if "next_tokens" in fields:
-        fields["next_tokens"] = list(map(asdict, fields["next_tokens"])) or None
-    return {name: value for name, value in fields.items() if value is not None}
+    always = () if result.error else getattr(result, "ALWAYS", ())
+    return {
+        name: [asdict(x) for x in value] if value and _holds_records(value) else value
+        for name, value in vars(result).items()
+        if name in always or (value is not None and (value != [] or name == "labels"))
+    }
+
+
+def _holds_records(value: Any) -> bool:
+    return isinstance(value, list) and is_dataclass(value[0])
 
 
 def around_faults(rows: int, faults: dict[int, str], results: Iterable[Any]) -> Iterator[Any]:
     """The results of the usable rows, with `Unusable` in the places of the others."""
     remaining = iter(results)
     return (Unusable(faults[row]) if row in faults else next(remaining) for row in range(rows))
+
+
+def write_scored(
+    table: Table,
+    places: list[int],
+    skipped: list[dict[str, Any]],
+    results: Iterable[Any],
+    output: OutputOptions,
+) -> None:
+    """There is a result for each of the rows at these places."""
+    reasons, usable = {each["row"]: each["reason"] for each in skipped}, set(places)
+    faults = {
+        place: reasons.get(number, "the row is empty")
+        for place, number in enumerate(table.numbers)
+        if place not in usable
+    }
+    write_results(table, list(around_faults(len(table.rows), faults, results)), output)
 
 
 def write_results(table: Table, results: Sequence[Any], output: OutputOptions) -> None:

@@ -1,17 +1,18 @@
 """Fitting a new model and its tokenizer to the data and the budget. See docs/training.md."""
 
 import math
-import os
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
-from torch import nn
 
+from headway.checkpoint.families.family import count_weights
 from headway.config import STYLES, Config
 from headway.data.corpus import Corpus
-from headway.errors import OptionError
-from headway.nn import Transformer
 from headway.options import TrainOptions
+from headway.runtime import check_memory
+from headway.text.learn import frame_texts, learn_tokenizer
+from headway.text.tokenizer import Tokenizer
 
 # Layers and width. Each has about half as many weights again as the one before.
 _SHAPES = [(2, 64), (2, 128), (3, 128), (4, 128), (3, 192), (4, 192), (4, 256), (6, 256), (6, 320)]
@@ -21,6 +22,21 @@ _WEIGHTS_A_TOKEN = 10  # of distinct text; more would only learn it by heart
 _DEFAULT_OPERATIONS = 1e14  # without a budget: some minutes of a laptop
 _DEFAULT_EPOCHS, MOST_EPOCHS = 10, 100
 _BYTES_A_TOKEN = {"bpe": 3.5, "char": 1.0, "word": 4.5}  # rough, and only for planning
+
+# ModernBERT's design, so that `transformers` can load the result.
+_MODERN_ENCODER: dict[str, Any] = {
+    "positions": "rotary",
+    "norm_first": True,
+    "skip_first_norm": True,
+    "embedding_norm": True,
+    "scale_embeddings": False,
+    "activation": "gelu",
+    "gated": True,
+    "bias": ("labels",),
+    "head_activation": "gelu",
+    "head_norm": True,
+    "drop_whole_tokens": True,
+}
 
 
 @dataclass(frozen=True)
@@ -34,6 +50,10 @@ class Reading:
 def operations(config: Config) -> float:
     """Of training on one token: six a weight, and attention, which runs at a lower rate."""
     head = config.vocab_size * config.d_model
+    if config.is_encoder_decoder:  # about half the tokens go through each stack
+        return (
+            6 * _layer_weights(config) + 3 * head + 12 * config.decoder_layers * config.d_model**2
+        )
     attention = 12 * config.decoder_layers * config.max_len * config.d_model
     return 6 * (_layer_weights(config) + head) + attention
 
@@ -50,7 +70,7 @@ def plan_reading(
     """Choose the tokenizer for `size` bytes, and how much of them is worth tokenizing."""
     kind = options.tokenizer or "bpe"
     distinct = size / _BYTES_A_TOKEN[kind]
-    _, tokens = _fit(options, options.vocab_size or 2048, distinct, examples, operations_left)
+    _, tokens = fit(options, options.vocab_size or 2048, distinct, examples, operations_left)
     share = min(1.0, max(2 * tokens * _BYTES_A_TOKEN[kind], 2e6) / size)
     # Longer tokens cover text sooner, but each needs examples, and they are easier to memorise.
     fitting = 4 * min(math.sqrt(size) / (1 + tokens / distinct / 8), math.sqrt(tokens))
@@ -64,42 +84,27 @@ def plan_model(
     options: TrainOptions, vocab_size: int, train: Corpus, operations_left: float
 ) -> tuple[Config, float]:
     """The model, and the tokens that the budget will give it."""
-    config, tokens = _fit(options, vocab_size, train.targets, train.sequences, operations_left)
+    config, tokens = fit(options, vocab_size, train.targets, train.sequences, operations_left)
     if not options.context_length:  # no longer than the longest example, nor all of a tiny text
         lengths = np.diff(train.offsets[: 1 << 20]) - 1
         room = lengths.max() if len(lengths) > 1 else lengths[0] // 5
         config = replace(config, max_len=int(min(config.max_len, max(room, 16))))
-    check_memory(config)
+    check_size(config)
     return config, tokens
 
 
-def initial_network(config: Config) -> Transformer:
-    network = Transformer(config)
-    if config.norm_first:
-        network.zero_outputs()
-    for stack in network.stacks if config.embedding_norm else ():  # small weights then learn fast
-        nn.init.normal_(stack.embedding.weight, std=0.03)
-    return network
-
-
-def _fit(
-    options: TrainOptions, vocab_size: int, distinct: float, examples: int, operations_left: float
+def fit(
+    options: TrainOptions,
+    vocab_size: int,
+    distinct: float,
+    examples: int,
+    operations_left: float,
+    with_encoder: bool = False,
 ) -> tuple[Config, float]:
     """The largest model that the data and the budget can train, and the tokens that it gets."""
 
     def tokens_for(config: Config) -> float:
-        limits = []
-        if options.epochs:
-            limits.append(options.epochs * distinct)
-        if options.steps and options.batch_size:
-            window = min(distinct / examples, config.max_len)
-            limits.append(options.steps * options.batch_size * window)
-        elif options.steps:
-            limits.append(options.steps * step_tokens(options.steps * 4096, distinct))
-        if options.minutes:
-            limits += [operations_left / operations(config), MOST_EPOCHS * distinct]
-        defaults = [_DEFAULT_EPOCHS * distinct, _DEFAULT_OPERATIONS / operations(config)]
-        return max(1.0, min(limits or defaults))
+        return budget(options, config, distinct, examples, operations_left)
 
     def pays(config: Config) -> bool:
         tokens, weights = tokens_for(config), _layer_weights(config)
@@ -112,8 +117,27 @@ def _fit(
         for layers, width in shapes
         if width <= max(options.width or width, 64)  # no deep stack of narrow layers
     ]
+    configs = list(map(_with_encoder, configs)) if with_encoder else configs
     config = max(filter(pays, configs), key=_layer_weights, default=configs[0])
     return config, tokens_for(config)
+
+
+def budget(
+    options: TrainOptions, config: Config, distinct: float, examples: int, operations_left: float
+) -> float:
+    """The tokens that this model would be trained on."""
+    limits = []
+    if options.epochs:
+        limits.append(options.epochs * distinct)
+    if options.steps and options.batch_size:
+        window = min(distinct / examples, config.max_len)
+        limits.append(options.steps * options.batch_size * window)
+    elif options.steps:
+        limits.append(options.steps * step_tokens(options.steps * 4096, distinct))
+    if options.minutes:
+        limits += [operations_left / operations(config), MOST_EPOCHS * distinct]
+    defaults = [_DEFAULT_EPOCHS * distinct, _DEFAULT_OPERATIONS / operations(config)]
+    return max(1.0, min(limits or defaults))
 
 
 def _config(options: TrainOptions, vocab_size: int, layers: int, width: int) -> Config:
@@ -134,6 +158,37 @@ def _config(options: TrainOptions, vocab_size: int, layers: int, width: int) -> 
     )
 
 
+def _with_encoder(config: Config) -> Config:
+    """Both languages share one table of tokens. The classic design is then Marian's."""
+    config = replace(config, encoder_layers=config.decoder_layers, drop_whole_tokens=False)
+    config = replace(config, share_embeddings=True, tie_embeddings=True)
+    if config.norm_first:
+        return config
+    return replace(config, positions="sines_first", vocabulary_bias=True)
+
+
+def new_encoder(
+    texts: list[str], options: TrainOptions, operations_left: float, **head: Any
+) -> tuple[Config, Tokenizer]:
+    kind, size = options.tokenizer or "bpe", sum(map(len, texts))
+    vocab_size = options.vocab_size or (8192 if kind == "bpe" else 32768)
+    tokenizer = learn_tokenizer(kind, texts[:: 1 + size // 20_000_000], vocab_size, False)
+    frame_texts(tokenizer)
+    layers, width = (4, 256) if min(size, operations_left / 2e7) > 1e7 else (2, 128)
+    width, heads = width_and_heads(options, width)
+    config = Config(
+        vocab_size=len(tokenizer),
+        encoder_layers=options.layers or layers,
+        d_model=width,
+        num_heads=heads,
+        d_ff=options.ffn or (4 if options.style == "classic" else 2) * width,
+        max_len=options.context_length or 512,
+        **head | ({} if options.style == "classic" else _MODERN_ENCODER),
+    )
+    check_size(config)
+    return config, tokenizer
+
+
 def width_and_heads(options: TrainOptions, width: int) -> tuple[int, int]:
     """The user's, or ones near `width` that go with what the user chose."""
     if options.width:
@@ -144,15 +199,12 @@ def width_and_heads(options: TrainOptions, width: int) -> tuple[int, int]:
     return width, options.heads or heads
 
 
-def check_memory(config: Config) -> None:
-    weights = _layer_weights(config) + 2 * config.vocab_size * config.d_model
+def check_size(config: Config) -> None:
+    weights = count_weights(config)
     needed = 16 * weights  # in fp32: the weights, their gradients, momentum and the best so far
-    if hasattr(os, "sysconf") and needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
-        raise OptionError(
-            f"Training {weights:,} weights needs over {needed / 1e9:,.0f} GB, which is more memory "
-            "than this machine has. Lower --width, --layers or --ffn."
-        )
+    check_memory(needed, f"Training {weights:,} weights", "Lower --width, --layers or --ffn")
 
 
 def _layer_weights(config: Config) -> int:
-    return config.layers * config.layer_weights
+    """That one token goes through."""
+    return max(config.encoder_layers, config.decoder_layers) * config.layer_weights

@@ -27,11 +27,20 @@ def learn_tokenizer(kind: str, texts: Iterable[str], size: int, mark_start: bool
     """A vocabulary of at most `size` tokens. With `mark_start`, prompts begin with [CLS]."""
     tokenizer = {"bpe": _byte_pairs, "char": _characters, "word": _words}[kind](texts, size)
     if mark_start:
-        start = (SPECIAL["bos"], tokenizer.start_id)
-        tokenizer.core.post_processor = processors.TemplateProcessing(
-            single=f"{start[0]} $A", special_tokens=[start]
-        )
+        frame_with(tokenizer, start=True)
     return tokenizer
+
+
+def frame_with(tokenizer: Tokenizer, start: bool = False, end: bool = False) -> None:
+    """Have its start token come before each text, or its end token after."""
+    ids = {"START": tokenizer.start_id, "END": tokenizer.end_id}
+    tokenizer.core.post_processor = processors.TemplateProcessing(
+        single=["START"] * start + ["$A"] + ["END"] * end,
+        special_tokens=[
+            {"id": name, "ids": [number], "tokens": [tokenizer.core.id_to_token(number)]}
+            for name, number in ids.items()
+        ],
+    )
 
 
 def frame_texts(tokenizer: Tokenizer) -> None:

@@ -101,6 +101,11 @@ def _xlm_frame(core: Core, options: Options, special: Special) -> Any:
     return processors.TemplateProcessing(single, [*single, end[0], "$B", end[0]], [start, end])
 
 
+def _t5_frame(core: Core, options: Options, special: Special) -> Any:
+    (end,) = _ids(core, special, "eos")
+    return processors.TemplateProcessing(["$A", end[0]], ["$A", end[0], "$B", end[0]], [end])
+
+
 def _sentence_pieces(core: Core, options: Options, special: Special) -> None:
     _plain_merges(core, byte_fallback=True)
     spaced = options.get("add_prefix_space") is not False
@@ -117,13 +122,17 @@ def _is_byte_level(core: Core) -> bool:
 _BRACKETS = {role: f"[{role.upper()}]" for role in ("pad", "unk", "cls", "sep", "mask")}
 _LLAMA = {"bos": "<s>", "eos": "</s>", "unk": "<unk>"}
 _ANGLES = _LLAMA | {"cls": "<s>", "sep": "</s>", "pad": "<pad>", "mask": "<mask>"}
+_T5 = {"pad": "<pad>", "eos": "</s>", "unk": "<unk>"}
 _END = "<|endoftext|>"
 _BERT = Pipeline(_BRACKETS, _word_pieces, "vocab.txt", _bert_frame)
+_ROBERTA = Pipeline(_ANGLES, _byte_pairs, "vocab.json", _roberta_frame)
 
 PIPELINES = {
     "BertTokenizer": _BERT,
     "DistilBertTokenizer": _BERT,
-    "RobertaTokenizer": Pipeline(_ANGLES, _byte_pairs, "vocab.json", _roberta_frame),
+    "RobertaTokenizer": _ROBERTA,
+    "BartTokenizer": _ROBERTA,
+    "T5Tokenizer": Pipeline(_T5, _unigrams, frame=_t5_frame),
     "XLMRobertaTokenizer": Pipeline(_ANGLES, _unigrams, frame=_xlm_frame),
     "GPT2Tokenizer": Pipeline({"bos": _END, "eos": _END, "unk": _END}, _byte_pairs, "vocab.json"),
     "Qwen2Tokenizer": Pipeline({"pad": _END, "eos": _END, "unk": _END}, _qwen, "vocab.json"),

@@ -1,7 +1,9 @@
 """A checkpoint's tokenizer files, read so that they give the same ids as in `transformers`."""
 
+import base64
 import json
 from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import Any
 
 import tokenizers
@@ -17,7 +19,8 @@ _SETTINGS_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
 )
-_VOCABULARIES = ["tokenizer.json"], ["vocab.txt"], ["vocab.json", "merges.txt"]
+_MARIAN = ["vocab.json", "source.spm", "target.spm"]
+_VOCABULARIES = ["tokenizer.json"], ["vocab.txt"], ["vocab.json", "merges.txt"], _MARIAN
 _FLAGS = "single_word", "lstrip", "rstrip", "normalized", "special"
 _CLASS_IS_IGNORED = "modernbert", "qwen2"  # `transformers` distrusts what their checkpoints name
 
@@ -33,10 +36,21 @@ def _vocabulary_files(names: Collection[str]) -> list[str]:
 
 
 def read_tokenizer(
-    names: Collection[str], read: Callable[[str], str], config: Options, usual_class: str
+    names: Collection[str], fetch: Callable[[str], Path], config: Options, usual_class: str
 ) -> Tokenizer:
-    """`names` are the checkpoint's files, `read` gives one's text, and `config` is config.json."""
+    """`names` are the checkpoint's files, `fetch` finds one, and `config` is config.json."""
+
+    def read(name: str) -> str:
+        return fetch(name).read_text(encoding="utf-8")
+
     options = _read_options(names, read)
+    if _vocabulary_files(names) == _MARIAN:
+        from headway.text.marian import MarianTokenizer
+
+        if options.get("separate_vocabs"):
+            raise ModelError("it has a vocabulary for each language, which is unsupported")
+        source, target = (fetch(name).read_bytes() for name in _MARIAN[1:])
+        return MarianTokenizer(json.loads(read("vocab.json")), source, target, options)
     named = options.get("tokenizer_class") or config.get("tokenizer_class") or usual_class
     kind = usual_class if config["model_type"] in _CLASS_IS_IGNORED else named.removesuffix("Fast")
     pipeline = PIPELINES.get(kind)
@@ -63,6 +77,18 @@ def read_tokenizer(
     elif files != ["tokenizer.json"]:
         core.post_processor = _optional_frame(core, options, special)
     return Tokenizer(core, special, options.get("chat_template"))
+
+
+def restore(state: dict[str, Any]) -> Tokenizer:
+    """From `Tokenizer.state`."""
+    settings = state["tokenizer_settings"]
+    if "pieces" in state:
+        from headway.text.marian import MarianTokenizer
+
+        source, target = map(base64.b64decode, state["pieces"])
+        return MarianTokenizer(state["tokenizer"], source, target, settings)
+    core = tokenizers.Tokenizer.from_str(state["tokenizer"])
+    return Tokenizer(core, special_tokens(settings), settings.get("chat_template"))
 
 
 def _read_options(names: Collection[str], read: Callable[[str], str]) -> Options:

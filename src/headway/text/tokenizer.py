@@ -1,7 +1,7 @@
 """A tokenizer and its special tokens."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 import tokenizers
 
@@ -29,7 +29,7 @@ class Tokenizer:
         # Where one token plays every role, it does not mean that text was unknown.
         self.unknown_id: int | None = None if ids.get("unk") == self.end_id else ids.get("unk")
         self.core, self.chat_template = core, chat_template
-        self.special = {"pad": core.id_to_token(self.pad_id)} | special
+        self.special: dict[str, Any] = {"pad": core.id_to_token(self.pad_id)} | special
 
     def __len__(self) -> int:
         return self.core.get_vocab_size()
@@ -37,6 +37,10 @@ class Tokenizer:
     def encode(self, texts: Sequence[str], frame: bool = False) -> list[list[int]]:
         """With `frame`, adds the special tokens that the model expects around its input."""
         return [each.ids for each in self.core.encode_batch_fast(texts, add_special_tokens=frame)]
+
+    def encode_targets(self, texts: Sequence[str], frame: bool = False) -> list[list[int]]:
+        """Text for the model to write."""
+        return self.encode(texts, frame)
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
         return self.core.decode(ids, skip_special_tokens=not special)
@@ -58,7 +62,10 @@ class Tokenizer:
             **({"chat_template": self.chat_template} if self.chat_template else {}),
         }
 
-    @classmethod
-    def parse(cls, tokenizer_json: str, settings: dict[str, Any]) -> Self:
-        core = tokenizers.Tokenizer.from_str(tokenizer_json)
-        return cls(core, special_tokens(settings), settings.get("chat_template"))
+    def files(self) -> dict[str, bytes]:
+        """With tokenizer_config.json, all that it is read from."""
+        return {"tokenizer.json": self.core.to_str().encode()}
+
+    def state(self) -> dict[str, Any]:
+        """As JSON, for a run to resume from. `pretrained.restore` reads it."""
+        return {"tokenizer": self.core.to_str(), "tokenizer_settings": self.settings()}

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import TypeVar
 
 from headway.errors import OptionError
 from headway.text.tokenizer import Tokenizer
 
+Item = TypeVar("Item")
 Window = tuple[list[int], int]  # token ids, and the place at which the second segment begins
 
 
@@ -34,13 +36,13 @@ class Windows:
         firsts = self.tokenizer.encode(texts)
         seconds = self.tokenizer.encode(pairs) if pairs else [[]] * len(firsts)
         return [
-            [self._framed(first, second)]
+            [self.framed(first, second)]
             if len(first) + len(second) <= self.room
-            else [self._framed(*parts) for parts in self._parts(first, second)]
+            else [self.framed(*parts) for parts in self._parts(first, second)]
             for first, second in zip(firsts, seconds, strict=True)
         ]
 
-    def _framed(self, first: list[int], second: list[int]) -> Window:
+    def framed(self, first: list[int], second: list[int]) -> Window:
         before, between, after = self.frame
         ids = before + first + between + second + after or [self.tokenizer.end_id]
         return ids, self.in_first_segment + len(first) if self.has_segments else len(ids)
@@ -50,12 +52,12 @@ class Windows:
         half = self.room // 2
         if len(second) <= half:
             count = -(-len(first) // (self.room - len(second)))
-            return [(part, second) for part in _evenly(first, count)]
+            return [(part, second) for part in evenly(first, count)]
         if len(first) <= half:
             return [(b, a) for a, b in self._parts(second, first)]
         count = -(-max(len(first), len(second)) // half)
-        return list(zip(_evenly(first, count), _evenly(second, count), strict=True))
+        return list(zip(evenly(first, count), evenly(second, count), strict=True))
 
 
-def _evenly(ids: list[int], count: int) -> list[list[int]]:
+def evenly(ids: list[Item], count: int) -> list[list[Item]]:
     return [ids[a:b] for a, b in pairwise(len(ids) * i // count for i in range(count + 1))]

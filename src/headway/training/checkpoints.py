@@ -18,7 +18,7 @@ from headway.checkpoint.folder import FORMAT_VERSION
 from headway.config import Config
 from headway.errors import ModelError, TrainingFailed
 from headway.tasks.base import Plan, Recipe
-from headway.text.tokenizer import Tokenizer
+from headway.text.pretrained import restore
 
 
 class Checkpoint:
@@ -102,8 +102,7 @@ class Checkpoint:
             "generation": plan.generation,
             "base": plan.base,
             "info": plan.info,
-            "tokenizer": plan.tokenizer.core.to_str(),
-            "tokenizer_settings": plan.tokenizer.settings(),
+            **plan.tokenizer.state(),
         }
         files.replace_file(self._run, lambda path: files.write_json(path, run))
 
@@ -112,7 +111,7 @@ class Checkpoint:
             run = files.read_json(self._run)
             if run["format_version"] > FORMAT_VERSION:
                 raise ModelError(f"{self.folder} was written by a newer Headway. Upgrade.")
-            tokenizer = Tokenizer.parse(run["tokenizer"], run["tokenizer_settings"])
+            tokenizer = restore(run)
             config, recipe = Config(**run["config"]), Recipe(**run["recipe"])
             plan = Plan(config, tokenizer, recipe, run["data"], run["generation"])
             plan = replace(plan, base=run.get("base"), info=run.get("info", {}))

@@ -18,7 +18,7 @@ from headway.data.batches import Examples
 from headway.errors import ModelError
 from headway.nn import Transformer
 from headway.runtime import Runtime
-from headway.tasks.base import Recipe, Scores, Task
+from headway.tasks.base import Recipe, Scores, Trainable
 from headway.training.checkpoints import Checkpoint
 from headway.training.optimizers import Optimizer
 from headway.training.progress import Progress, scores_line
@@ -51,7 +51,7 @@ class Trainer:
     def __init__(
         self,
         network: Transformer,
-        task: Task,
+        task: Trainable,
         splits: dict[str, Examples],
         recipe: Recipe,
         runtime: Runtime,
@@ -84,8 +84,7 @@ class Trainer:
 
     def _steps(self, save_every: int | None, display: Progress) -> str:
         state, recipe = self.state, self.recipe
-        readings = {"train": 0, "valid": 1 + self.task.calibrates, "test": 1}
-        scored = sum(readings[name] * examples.tokens for name, examples in self.splits.items())
+        scored = sum(self.task.closing_work(*x) for x in self.splits.items() if x[0] != "train")
         weights = sum(weight.numel() for weight in self.network.parameters())
         pace = Pace(self.clock, recipe.steps, state.progress, scored, weights)
         # Having freed one large block, glibc reuses smaller ones rather than mapping each anew.

@@ -5,17 +5,18 @@ from dataclasses import replace
 from typing import Any
 
 from headway.config import head_width
-from headway.errors import OptionError
+from headway.errors import DataError, OptionError
 from headway.options import Data, TrainOptions, as_path, flag
-from headway.tasks.base import Source, Task
+from headway.tasks.base import Source, Trainable
 
 # Options that do not change what is learned, so a resumed run may have others.
 _FREE = {"out", "overwrite", "resume", "save_every", "log_every", "device", "threads", "quiet"}
 _MAY_BE_PATHS = {"base", "target", "valid_target", "test_target"}
 
 
-def check_options(task: Task, options: TrainOptions) -> None:
+def check_options(task: Trainable, options: TrainOptions) -> None:
     """Faults that lie between options. Each option has checked its own value."""
+    task.check_reading(options)
     if options.width:
         head_width(options.width, options.heads or 1, rotary=options.style != "classic")
     if options.valid is not None and options.valid_fraction:
@@ -35,7 +36,7 @@ def check_options(task: Task, options: TrainOptions) -> None:
         raise OptionError("--lr times --weight-decay must be below 1, or steps erase the weights.")
 
 
-def read_sources(task: Task, data: Data, options: TrainOptions) -> dict[str, Source]:
+def read_sources(task: Trainable, data: Data, options: TrainOptions) -> dict[str, Source]:
     sources = {"train": task.read(data, options)}
     task.check_data(sources["train"])
     for split in "valid", "test":
@@ -45,10 +46,12 @@ def read_sources(task: Task, data: Data, options: TrainOptions) -> dict[str, Sou
                 target = options.target
             its_options = replace(options, target=target, group=None)
             sources[split] = task.read(other, its_options, like=sources["train"].summary)
+            if type(sources[split]) is not type(sources["train"]):
+                raise DataError(f"--{split} must be of the same kind as the training data.")
     return sources
 
 
-def describe(task: Task, sources: dict[str, Source], options: TrainOptions) -> dict[str, Any]:
+def describe(task: Trainable, sources: dict[str, Source], options: TrainOptions) -> dict[str, Any]:
     """Digests stand in for the data, so that no text or path is quoted."""
     return {
         "task": task.name,

@@ -24,7 +24,7 @@ from headway.errors import ModelError, OptionError, TrainingFailed
 from headway.nn import Transformer
 from headway.options import Data, TrainOptions, as_path
 from headway.runtime import Runtime
-from headway.tasks.base import Plan, Recipe, Source, Task
+from headway.tasks.base import Plan, Recipe, Source, Trainable
 from headway.training import adapters, request
 from headway.training.checkpoints import Checkpoint
 from headway.training.loop import Trainer
@@ -35,7 +35,7 @@ _COMPLETE = ("finished", "stopped early")
 
 
 class Run:
-    def __init__(self, task: Task, data: Data, options: TrainOptions, started: float) -> None:
+    def __init__(self, task: Trainable, data: Data, options: TrainOptions, started: float) -> None:
         request.check_options(task, options)
         self.task, self.data, self.options, self.started = task, data, options, started
         self.out = as_path(options.out or f"{_stem(data)}-{task.name}")
@@ -48,6 +48,10 @@ class Run:
     def sources(self) -> dict[str, Source]:
         """Read only once, as they may be pipes."""
         return request.read_sources(self.task, self.data, self.options)
+
+    @cached_property
+    def learner(self) -> Trainable:
+        return self.task.suited_to(self.sources["train"])
 
     @cached_property
     def clock(self) -> Clock:
@@ -89,9 +93,11 @@ class Run:
             tuned = runtime.has_time_to_tune(self.clock.left)
             rate = runtime.training_rate(tuned)
         with checkpoint.new_data() as folder:
-            plan = self.task.prepare(
+            plan = self.learner.prepare(
                 self.sources, options, folder, lambda: rate * max(self.clock.left, 0.1), runtime
             )
+        if plan.base is None and (options.freeze or options.lora):
+            raise OptionError("--freeze and --lora keep pretrained weights. Pass a --base.")
         # A budget in steps must give the same weights whether or not kernels are compiled yet.
         tuned &= runtime.repays_tuning(plan.recipe.expected_operations, bool(options.minutes))
         plan = replace(plan, recipe=replace(plan.recipe, tuned_kernels=tuned))
@@ -154,20 +160,20 @@ class Run:
             splits = {
                 split: examples
                 for split in ("train", "valid", "test")
-                if (examples := self.task.examples(checkpoint.data, split, plan))
+                if (examples := self.learner.examples(checkpoint.data, split, plan))
             }
         if not runtime.quiet:
             self._announce(plan, len(splits["train"]))
         runtime.seed(recipe.seed)
         plan = replace(plan, config=replace(plan.config, dropout=recipe.dropout))
-        bundle = self.task.start(plan, splits["train"], runtime, checkpoint.has_state)
+        bundle = self.learner.start(plan, splits["train"], runtime, checkpoint.has_state)
         bundle.network, bundle.history, result = self._fit(bundle.network, splits, recipe)
         bundle.info = self.request | plan.info | result | {"data": plan.data}
         bundle.info["recipe"] = asdict(recipe) | {"precision": runtime.arithmetic}
         if result["outcome"] not in _COMPLETE:
             splits.pop("test", None)
         if result["kept_step"]:
-            self.task.conclude(bundle, splits, runtime)
+            self.learner.conclude(bundle, splits, runtime)
         return bundle
 
     def _fit(
@@ -179,7 +185,11 @@ class Run:
         adapters.freeze(network, recipe.freeze)
         if recipe.lora:
             adapters.add_lora(network, recipe.lora)
-        trainer = Trainer(network, self.task, splits, recipe, runtime, self.clock, self.checkpoint)
+        if recipe.new_tokens:
+            adapters.free_vocabulary(network)
+        trainer = Trainer(
+            network, self.learner, splits, recipe, runtime, self.clock, self.checkpoint
+        )
         if self.checkpoint.has_state:
             trainer.restore()
             runtime.note(f"Resuming from step {trainer.state.step:,}.")

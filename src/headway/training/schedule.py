@@ -33,7 +33,7 @@ class Pace:
     """Progress by steps or by the clock, whichever is further, leaving time to score and save."""
 
     def __init__(
-        self, clock: Clock, steps: int, progress: float, scored: int, weights: int
+        self, clock: Clock, steps: int, progress: float, scored: float, weights: int
     ) -> None:
         self.clock, self.steps = clock, steps
         self.progress = self.progress_at_start = progress

@@ -1,10 +1,11 @@
 """Translation between our settings and weight names and those of `transformers`."""
 
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import get_args
 
 from headway.checkpoint.families.decoders import GPT2, LLAMA, NANOCHAT, QWEN2, QWEN3
+from headway.checkpoint.families.encoder_decoders import BART, MARIAN, T5
 from headway.checkpoint.families.encoders import BERT, DISTILBERT, MODERNBERT, ROBERTA, XLM_ROBERTA
 from headway.checkpoint.families.family import Family, Settings, plausible
 from headway.config import BiasPlace, Config
@@ -20,11 +21,19 @@ class _OwnFamily(Family):
     def write(self, config: Config) -> Settings:
         return {"design": asdict(config)}
 
+    def with_head(self, settings: Settings, head: str) -> Config:
+        config = self.read(settings)
+        if config.encoder_layers if head == "vocabulary" else config.decoder_layers:
+            if config.is_encoder_decoder or head != "labels":
+                return super().with_head(settings, head)  # which refuses
+            config = replace(config, pooling="last")  # no other token has seen the whole text
+        return replace(config, head=head)  # type: ignore[arg-type]
+
 
 _ENCODERS = BERT, DISTILBERT, ROBERTA, XLM_ROBERTA, MODERNBERT
 _DECODERS = GPT2, LLAMA, QWEN2, QWEN3, NANOCHAT
 HEADWAY = _OwnFamily(model_type="headway", spare=r"head\.")
-FAMILIES = {family.model_type: family for family in (*_ENCODERS, *_DECODERS, HEADWAY)}
+FAMILIES = {each.model_type: each for each in (*_ENCODERS, *_DECODERS, T5, BART, MARIAN, HEADWAY)}
 
 
 def family_of(settings: Settings) -> Family:
@@ -39,7 +48,10 @@ def family_for(config: Config, base: Settings | None = None) -> Family:
     """The first family that can describe this design, starting with that of its base."""
     for family in [*([family_of(base)] if base else []), *FAMILIES.values()]:
         with suppress(HeadwayError, KeyError):
-            if _arithmetic(family.read(family.write(config))) == _arithmetic(config):
+            described = family.read(family.write(config))
+            if family.may_be_tied and config.tie_embeddings:
+                described = replace(described, tie_embeddings=True)
+            if _arithmetic(described) == _arithmetic(config):
                 return family
     return HEADWAY
 
@@ -53,12 +65,15 @@ def _arithmetic(config: Config) -> Settings:
         idle |= {"rotary_base", "local_rotary_base", "rotary_stretch"}
     if config.norm == "rms" or not config.norm_gain:
         idle.add("norm_bias")
+    if config.positions != "relative":
+        idle |= {"relative_buckets", "relative_reach"}
     if config.head != "vocabulary":
-        idle.add("tie_embeddings")
+        idle |= {"tie_embeddings", "vocabulary_bias", "scale_outputs"}
     if config.head != "labels":
-        idle |= {"num_labels", "label_kind", "pooling", "head_activation", "head_norm"}
-        idle.add("labels_bias")
-    if config.head != "labels" or not config.head_activation:
+        idle |= {"label_kind", "pooling"}
+    if config.head in ("vocabulary", "none"):
+        idle |= {"num_labels", "head_activation", "head_norm", "labels_bias"}
+    if "num_labels" in idle or not config.head_activation:
         idle.add("head_dense_bias")
     fields = asdict(config) | {
         "kv_heads": config.kv_heads or config.num_heads,

@@ -12,10 +12,16 @@ _POST_NORM = {
     "pooling": "first",
 }
 _SPARE = r"embeddings\.(position|token_type)_ids|(classifier|qa_outputs)\."
+_PROJECTIONS = {"tags": "classifier", "span": "qa_outputs"}
 
 
 def _classes(name: str) -> dict[str, str]:
-    return {"none": f"{name}Model", "labels": f"{name}ForSequenceClassification"}
+    return {
+        "none": f"{name}Model",
+        "labels": f"{name}ForSequenceClassification",
+        "tags": f"{name}ForTokenClassification",
+        "span": f"{name}ForQuestionAnswering",
+    }
 
 
 def _bert_body(prefix: str) -> dict[str, str]:
@@ -58,6 +64,7 @@ BERT = Family(
     },
     fixed={"position_embedding_type": "absolute", "is_decoder": False},
     read_rest=lambda settings, config: {} if config.segments else refuse("type_vocab_size", 0),
+    projections=_PROJECTIONS,
     prefix="bert.",
     names=_bert_body("bert.")
     | {"head.dense": "bert.pooler.dense", "head.projection": "classifier"},
@@ -111,6 +118,7 @@ DISTILBERT = Family(
         "activation": ("activation", "gelu"),
         "dropout": ("dropout", 0.1),
     },
+    projections=_PROJECTIONS,
     prefix="distilbert.",
     names={
         "encoder.embedding": "distilbert.embeddings.word_embeddings",

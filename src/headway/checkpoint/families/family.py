@@ -26,7 +26,13 @@ _PROBLEMS = {
 }
 STRETCH_KEYS = "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"
 _NEVER: Settings = {"quantization_config": None, "add_cross_attention": False, "pruned_heads": {}}
-_LIMITS = {"layers": 1 << 10, "num_labels": 1 << 22, "max_len": 1 << 24}
+_PREDICTING = "ForCausalLM", "HeadModel", "DoubleHeadsModel", "ForConditionalGeneration", "MTModel"
+_LIMITS = {
+    "layers": 1 << 10,
+    "num_labels": 1 << 22,
+    "max_len": 1 << 24,
+    "relative_buckets": 1 << 16,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,19 +49,25 @@ class Family:
 
     # Our module -> theirs. # is a layer's number, and (a|b) are modules of theirs that we stack.
     names: dict[str, str] = field(default_factory=dict)
+    projections: dict[str, str] = field(default_factory=dict)  # their name, for a head on tokens
     prefix: str = ""  # of their body's names, which a checkpoint without a head leaves off
     spare: str  # a pattern for the tensors that may go unused: other heads, and constants
+    aliases: dict[str, str] = field(default_factory=dict)  # other names for their tied tensors
+    may_be_tied: bool = False  # whatever the settings say: it is if no head is stored
     # A change of convention that is its own inverse, applied to our tensor in both directions.
     convert: Callable[[str, Tensor, Config], Tensor] = lambda name, tensor, config: tensor
 
     def read(self, settings: Settings) -> Config:
-        require(settings, _NEVER | self.fixed | {"is_causal": "decoder_layers" in self.keys})
+        require(settings, _NEVER | self.fixed | {"is_causal": "encoder_layers" not in self.keys})
         fields = dict(self.design)
         for ours, (theirs, default) in self.keys.items():
             fields[ours] = value = settings.get(theirs, default)
             if ours.endswith("activation"):
                 fields[ours] = _ACTIVATIONS.get(value) or refuse(theirs, value)
-        config = plausible(Config(**fields, **self._head(settings)))
+        fields |= self._head(settings)
+        if fields["head"] in self.projections and not fields.get("head_norm"):
+            fields["head_activation"] = None  # the dense layer belongs to the pooler
+        config = plausible(Config(**fields))
         return plausible(replace(config, **self.read_rest(settings, config)))
 
     def write(self, config: Config) -> Settings:
@@ -66,24 +78,40 @@ class Family:
                 settings[theirs] = next((k for k, v in _ACTIVATIONS.items() if v == value), None)
         if config.head == "labels":
             settings["problem_type"] = _PROBLEMS[config.label_kind]
+        if config.head in ("labels", "tags", "span"):
             settings["id2label"] = {str(i): f"LABEL_{i}" for i in range(config.num_labels)}
         return settings | self.write_rest(config)
 
+    def with_head(self, settings: Settings, head: str) -> Config:
+        """The same body, under the class that the family has for another head."""
+        if head not in self.architectures:
+            raise ModelError(f"{self.model_type} models cannot be given the head for this task")
+        return self.read(settings | {"architectures": [self.architectures[head]]})
+
     def _head(self, settings: Settings) -> Settings:
         name = (settings.get("architectures") or [""])[0]
+        count = len(settings.get("id2label") or ()) or settings.get("num_labels", 2)
+        for head, ending in ("tags", "ForTokenClassification"), ("span", "ForQuestionAnswering"):
+            if name.endswith(ending) and head in self.architectures:
+                return {"head": head, "num_labels": count if head == "tags" else 2}
         if name.endswith("ForSequenceClassification") and "labels" in self.architectures:
-            count = len(settings.get("id2label") or ()) or settings.get("num_labels", 2)
             kinds = {problem: kind for kind, problem in _PROBLEMS.items()}
             kind = kinds.get(settings.get("problem_type", ""), "single")
             if kind == "single" and count == 1:  # a pipeline gives a lone logit a sigmoid
                 kind = "multi"
             return {"head": "labels", "num_labels": count, "label_kind": kind}
-        predicts = not name or name.endswith(("ForCausalLM", "LMHeadModel", "DoubleHeadsModel"))
+        predicts = not name or name.endswith(_PREDICTING) or name == "BartModel"  # its head is tied
         return {"head": "vocabulary" if predicts and "vocabulary" in self.architectures else "none"}
 
-    def stored_names(self, ours: str) -> list[str]:
+    def stored_names(self, ours: str, config: Config) -> list[str]:
         module, _, leaf = ours.rpartition(".")
-        if (theirs := self.names.get(re.sub(r"\d+", "#", module))) is None:
+        if ours in self.names:
+            return [self.names[ours]]
+        theirs = self.projections.get(config.head) if module == "head.projection" else None
+        key = re.sub(r"\d+", "#", module)
+        if config.gated and module.endswith(".expand"):  # some families then name it otherwise
+            theirs = self.names.get(key.replace(".expand", ".gated"))
+        if (theirs := theirs or self.names.get(key)) is None:
             return [ours]
         theirs = theirs.replace("#", "".join(re.findall(r"\d+", module)))
         theirs += ".bias" if leaf == "bias" else ".weight"
@@ -93,7 +121,7 @@ class Family:
 
     def export(self, ours: str, tensor: Tensor, config: Config) -> dict[str, Tensor]:
         """One of our tensors as they store it: views of it, where no conversion forbids."""
-        names, tensor = self.stored_names(ours), self.convert(ours, tensor.detach(), config)
+        names, tensor = self.stored_names(ours, config), self.convert(ours, tensor.detach(), config)
         if len(names) == 3:  # keys and values may have fewer heads than queries
             heads = config.num_heads, *[config.kv_heads or config.num_heads] * 2
             return dict(zip(names, tensor.split([n * config.d_k for n in heads]), strict=True))
@@ -133,8 +161,10 @@ def rotary(rope: Settings | None, base: float) -> Settings:
 def count_weights(config: Config) -> int:
     """Near enough, without building the network."""
     tables = 2 if config.head == "vocabulary" and not config.tie_embeddings else 1
-    positions = 0 if config.positions == "rotary" else config.first_position + config.max_len
+    positions = (config.first_position + config.max_len) * config.has_position_table
     rows = tables * config.vocab_size + positions + config.segments
+    if config.is_encoder_decoder:  # cross-attention
+        rows += config.decoder_layers * 4 * config.num_heads * config.d_k
     return rows * config.d_model + config.layers * config.layer_weights
 
 

@@ -1,12 +1,10 @@
 """Documents with their right answers, as a run keeps them on disk."""
 
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Self
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
-from safetensors.numpy import load_file, save
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -23,12 +21,7 @@ class Examples(Documents):
     lean: np.ndarray  # added to each calibrated logit
     scale: np.ndarray  # the spread and centre of numbers, which the network learns without
 
-    def save(self, path: Path) -> None:
-        path.write_bytes(save(vars(self)))
-
-    @classmethod
-    def load(cls, path: Path) -> Self:
-        return cls(**load_file(path))
+    latest: Any = field(default=None, init=False)  # the logits of the last validation
 
     def to_results(self, kind: str, logits: Tensor | None = None) -> Affine:
         """From outputs to numbers or true odds. Calibrated, if given the logits of these rows."""

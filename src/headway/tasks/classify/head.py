@@ -11,7 +11,7 @@ from headway.tasks.base import Plan
 from headway.tasks.classify import fitting
 from headway.tasks.classify.examples import Examples
 from headway.tasks.classify.labels import listed, places_among
-from headway.tasks.classify.predict import outputs
+from headway.tasks.reading import outputs
 
 _FIRST_FIT_ROWS, _FIRST_FIT_TOKENS = 3000, 50_000
 
@@ -41,8 +41,7 @@ def _inherit_head(
         runtime.note(
             f"The data lacks the base's labels {listed(dropped)}, so the new model does too."
         )
-    old = stored.network().head.projection
-    network.head.projection.load_state_dict({k: x[places] for k, x in old.state_dict().items()})
+    network.head.projection.load_state_dict({k: x[places] for k, x in stored.projection().items()})
     scale, shift = train.to_results(kind)
     fitting.Affine(1 / scale, -shift / scale).fold_into(network.head)
     return True

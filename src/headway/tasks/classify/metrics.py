@@ -21,7 +21,7 @@ def measure(
     """With `baseline`, the scores of always giving the commonest answer, and `classes`."""
     if kind == "number":
         baseline = {"rmse": float(targets.std())}
-        return _of_numbers(odds[:, 0], targets) | {"baseline": baseline}
+        return of_numbers(odds[:, 0], targets) | {"baseline": baseline}
     if kind == "single":
         every = np.arange(len(labels))
         truth, chosen = targets[:, None] == every, odds.argmax(1)[:, None] == every
@@ -62,7 +62,7 @@ def _of_labels(chosen: np.ndarray, truth: np.ndarray, kind: str) -> dict[str, fl
     return {name: float(value) for name, value in scores.items()}
 
 
-def _of_numbers(values: np.ndarray, targets: np.ndarray) -> dict[str, float]:
+def of_numbers(values: np.ndarray, targets: np.ndarray) -> dict[str, float]:
     error = float(((values - targets) ** 2).mean())
     return {
         "pearson": _correlation(values, targets),

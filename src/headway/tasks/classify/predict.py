@@ -1,6 +1,6 @@
 """From documents to logits, and from logits to results."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -8,21 +8,18 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
-from headway import kernels
 from headway.checkpoint.folder import Bundle
 from headway.config import Config
-from headway.data.documents import DocumentBatch, Documents
+from headway.data.documents import Documents
 from headway.data.inputs import blank_faults
 from headway.errors import DataError, ModelError
-from headway.nn import Packed, Transformer
 from headway.runtime import Runtime
+from headway.tasks.reading import Reading, outputs
 from headway.tasks.results import around_faults
 from headway.text.windows import Windows
 
 _TEXTS_AT_ONCE = 4096
-_USUAL_RATE = 4e11  # operations a second; measuring it would take longer than one text does
 
 
 @dataclass
@@ -35,40 +32,6 @@ class Classification:
     labels: list[str] | None = None  # all that reach their thresholds
     value: float | None = None
     error: str | None = None  # why an item of a list has no result
-
-
-def by_document(network: Transformer, batch: DocumentBatch, head: Callable[..., Tensor]) -> Tensor:
-    """For each document, the mean over its windows of what `head` makes of them."""
-
-    def read(tokens: Packed, real: int) -> Tensor:
-        return head(network.pooled(tokens)[:real])
-
-    # In training, earlier parts are computed again for their gradients, so that memory is bounded.
-    *earlier, last = batch.parts
-    if torch.is_grad_enabled():
-        rows = [checkpoint(read, *part, use_reentrant=False) for part in earlier]
-    else:
-        rows = [read(*part) for part in earlier]
-    return batch.windows.means(torch.cat([*rows, read(*last)]))
-
-
-@torch.no_grad()
-def outputs(
-    network: Transformer,
-    documents: Documents,
-    runtime: Runtime,
-    chosen: np.ndarray | None = None,
-    head: Callable[..., Tensor] | None = None,
-    quickest: bool = False,  # few tokens may skip bf16, as they cannot in training
-) -> Tensor:
-    """`[documents, labels]`, or what another head gives, on the CPU."""
-    chosen = np.arange(len(documents)) if chosen is None else chosen
-    order = documents.lengths(chosen).argsort(kind="stable")  # plain attention pads within a pass
-    rows = []
-    with runtime.autocast(documents.tokens) if quickest else runtime.autocast():
-        for batch in documents.batches(chosen[order], runtime.tokens_at_once):
-            rows.append(by_document(network, batch.to(runtime.device), head or network.head).cpu())
-    return torch.cat(rows)[order.argsort()]
 
 
 def odds(logits: Tensor, kind: str) -> np.ndarray:
@@ -122,13 +85,12 @@ class Classifier:
                 "Python a dict of text and pair."
             )
         cutter = Windows(self.bundle.tokenizer, self.window, bool(pairs))
-        tokens, config = sum(map(len, [*texts, *(pairs or ())])) / 4, network.config
-        operations = 2 * tokens * config.layers * config.layer_weights
-        tuned = self.runtime.has_time_to_tune(operations / _USUAL_RATE)
+        characters = sum(map(len, [*texts, *(pairs or ())]))
+        reading = Reading(network, self.runtime, characters)
         for first in range(0, len(texts), _TEXTS_AT_ONCE):
             part = slice(first, first + _TEXTS_AT_ONCE)
             documents = Documents.encode(cutter, texts[part], pairs and pairs[part])
-            with self.runtime.active(), network.evaluating(), kernels.tuned(tuned):
+            with reading.active():
                 logits = outputs(network, documents, self.runtime, quickest=True)
             yield odds(logits, self.kind)
 

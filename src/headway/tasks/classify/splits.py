@@ -11,9 +11,7 @@ from headway.options import TrainOptions
 from headway.runtime import Runtime
 from headway.tasks.classify.labels import targets_for
 from headway.tasks.classify.predict import taken
-
-_MARGIN = 4  # on the rows that a budget is expected to cover
-_ALWAYS_READ = 20_000  # rows; so few take no time to tokenize
+from headway.tasks.finetuning import held_out_share
 
 
 class Rows(NamedTuple):
@@ -44,9 +42,8 @@ def with_validation(
     """`affordable` is about how many rows the budget can train on."""
     fraction = 0.0 if "valid" in splits else options.valid_fraction
     if fraction is None:  # enough to calibrate on; several labels each need a threshold too
-        rows, wanted = len(data.texts), 1000 if data.kind == "multi" else 500
-        held_rows = min(rows / 8, max(wanted, rows / 50), 10 * wanted, max(affordable / 10, 100))
-        fraction = held_rows / rows
+        wanted = 1000 if data.kind == "multi" else 500
+        fraction = held_out_share(len(data.texts), affordable, wanted)
     if not fraction or not (held := hold_out(data, fraction, options.seed or 0)).any():
         return splits
     whole = splits["train"]
@@ -54,12 +51,3 @@ def with_validation(
         "train": whole.at(np.flatnonzero(~held)),
         "valid": whole.at(np.flatnonzero(held)),
     }
-
-
-def worth_reading(train: Rows, options: TrainOptions, affordable: float) -> Rows:
-    """All the rows, or a random share if the budget could not come near the end of them."""
-    count = max(_MARGIN * affordable, _ALWAYS_READ)
-    if options.epochs or count >= len(train.texts):
-        return train
-    random = np.random.default_rng(options.seed or 0)
-    return train.at(random.choice(len(train.texts), int(count), replace=False))

@@ -1,6 +1,7 @@
 """Training and scoring a classifier."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,39 +9,33 @@ import numpy as np
 from torch import Tensor
 
 from headway.checkpoint.folder import Bundle
-from headway.checkpoint.stored import Stored
 from headway.config import Config
 from headway.data.documents import DocumentBatch, Documents
-from headway.data.inputs import Inputs
+from headway.data.inputs import Inputs, parts_of, read_inputs
 from headway.data.labelled import Labelled, read_labelled
 from headway.errors import OptionError
 from headway.nn import Transformer
-from headway.options import Data, DecodingOptions, LabelOptions, OutputOptions, TrainOptions, flag
+from headway.options import Data, DataOptions, LabelOptions, OutputOptions, TrainOptions
 from headway.runtime import Runtime
-from headway.tasks import sizing
-from headway.tasks.base import Plan, Scores
+from headway.tasks import finetuning
+from headway.tasks.base import Plan, Scores, Trainable, starting_bundle
 from headway.tasks.classify import bases, fitting
 from headway.tasks.classify.examples import Examples, class_weights, lean_for, number_scale
 from headway.tasks.classify.head import start_head
 from headway.tasks.classify.labels import check_learnable, targets_for
 from headway.tasks.classify.metrics import HIGHER_IS_BETTER, METRICS, measure
-from headway.tasks.classify.predict import (
-    Classifier,
-    by_document,
-    check_can_classify,
-    odds,
-    outputs,
-)
-from headway.tasks.classify.recipe import affordable_rows, plan_recipe
-from headway.tasks.classify.splits import given_splits, with_validation, worth_reading
-from headway.tasks.results import Unusable, write_results
+from headway.tasks.classify.predict import Classification, Classifier, check_can_classify, odds
+from headway.tasks.classify.splits import given_splits, with_validation
+from headway.tasks.reading import by_document, outputs
+from headway.tasks.results import write_scored
 from headway.text.windows import Windows
 
 
-class Classify:
+class Classify(Trainable):
     name = "classify"
     higher_is_better = HIGHER_IS_BETTER
-    calibrates = True
+    result = Classification
+    reads = frozenset({"pair", "kind", "label_separator"})
 
     def read(
         self, data: Data, options: LabelOptions, like: dict[str, Any] | None = None
@@ -63,10 +58,14 @@ class Classify:
             raise OptionError(f"Here --best-by must be one of {', '.join(METRICS[data.kind])}.")
         rows = given_splits(sources, runtime)
         start = bases.choose(data, options, operations_left(), runtime)
-        affordable = affordable_rows(options, start, data, operations_left())
+        tokens = data.characters / len(data.texts) / 4 + 2
+        a_row = tokens * finetuning.operations(options, start, tokens)
+        affordable = finetuning.affordable_rows(options, a_row, operations_left())
         rows = with_validation(rows, data, options, affordable)
         counts = {name: len(each.texts) for name, each in rows.items()}
-        rows["train"] = worth_reading(rows["train"], options, affordable)
+        rows["train"] = rows["train"].at(
+            finetuning.worth_reading(counts["train"], options, affordable)
+        )
 
         cutter = Windows(start.tokenizer, start.window, data.pairs is not None)
         targets = rows["train"].targets
@@ -80,37 +79,23 @@ class Classify:
                 **documents, targets=targets, weights=weights, lean=lean, scale=scale
             )
             splits[name].save(folder / name)
-        recipe = plan_recipe(
-            options, start, splits["train"], splits.get("valid"), operations_left()
+        train, best_by = splits["train"], METRICS[data.kind][0]
+        recipe = finetuning.plan_recipe(
+            options, start, train, splits.get("valid"), operations_left(), best_by
         )
-        _describe(data, counts, splits["train"], start.window, options, runtime)
-        seen = recipe.expected_steps * recipe.batch_size / counts["train"]
-        if seen < 0.9 and not (options.steps or options.epochs):
-            runtime.note(
-                f"The budget covers about {seen:.1%} of the rows. --epochs 1 trains on them all."
-            )
-
-        info: dict[str, Any] = {"labels": data.labels or ["value"], "window": start.window}
-        if start.stored:
-            info["base"] = start.stored.name
-        summary = data.summary | {"split": counts}
-        location = start.stored.location if start.stored else None
-        return Plan(start.config, start.tokenizer, recipe, summary, {}, location, info)
+        _describe(data, counts, train, start.window, options, runtime)
+        finetuning.note_coverage(recipe, counts["train"], options, runtime)
+        start = replace(start, info={"labels": data.labels or ["value"]})
+        return start.plan(recipe, data.summary | {"split": counts})
 
     def examples(self, folder: Path, split: str, plan: Plan) -> Examples | None:
         return Examples.load(folder / split) if (folder / split).exists() else None
 
     def start(self, plan: Plan, train: Examples, runtime: Runtime, resuming: bool) -> Bundle:
-        if plan.base is None:
-            network = sizing.initial_network(plan.config).to(runtime.device)
-            return Bundle(network, plan.tokenizer, {}, {})
-        stored = Stored(plan.base, quiet=runtime.quiet)
-        network = stored.network(plan.config, new_head=True).to(runtime.device)
-        if not resuming:
-            start_head(network, stored, plan, train, runtime)
-        if network.encoder and runtime.device.type == "cpu":
-            network.encoder.embedding.sparse = True  # a step meets few of a vocabulary's tokens
-        return Bundle(network, plan.tokenizer, {}, {}, settings=stored.settings)
+        bundle, stored = starting_bundle(plan, runtime, new_head=True)
+        if stored and not resuming:
+            start_head(bundle.network, stored, plan, train, runtime)
+        return bundle
 
     def loss(self, network: Transformer, batch: DocumentBatch, examples: Examples) -> Tensor:
         logits = by_document(network, batch, network.head)
@@ -118,14 +103,17 @@ class Classify:
 
     def score(self, network: Transformer, examples: Examples, runtime: Runtime) -> Scores:
         names = [str(number) for number in range(network.config.num_labels)]
-        scores = _calibrated(network, examples, names, runtime)[2]
+        examples.latest = outputs(network, examples, runtime)
+        scores = _calibrated(examples.latest, examples, network.config.label_kind, names)[2]
         return {name: value for name, value in scores.items() if isinstance(value, float)}
 
     def conclude(self, bundle: Bundle, splits: dict[str, Examples], runtime: Runtime) -> None:
         network, info, kind = bundle.network, bundle.info, bundle.network.config.label_kind
         affine, thresholds = splits["train"].to_results(kind), np.full(len(info["labels"]), 0.5)
         if valid := splits.get("valid"):
-            affine, thresholds, scores = _calibrated(network, valid, info["labels"], runtime)
+            logits = valid.latest if info["kept_step"] == info["steps"] else None
+            logits = outputs(network, valid, runtime) if logits is None else logits
+            affine, thresholds, scores = _calibrated(logits, valid, kind, info["labels"])
             info["metrics"]["validation"] = scores
         affine.fold_into(network.head)
         if kind == "multi":
@@ -133,17 +121,19 @@ class Classify:
         if test := splits.get("test"):
             found = odds(outputs(network, test, runtime), kind)
             info["metrics"]["test"] = measure(found, test.targets, kind, thresholds, info["labels"])
-        for stack in network.stacks:
-            stack.embedding.sparse = False
 
     def check_model(self, config: Config) -> None:
         check_can_classify(config)
 
+    def inputs(self, data: Data, options: DataOptions, usage: Any, like: dict[str, Any]) -> Inputs:
+        return read_inputs(data, options, like)
+
+    def listed(self, items: Any, usage: Any, like: dict[str, Any]) -> Inputs:
+        return Inputs.of(*parts_of(items, like))
+
     def predict(
-        self, bundle: Bundle, inputs: Inputs, options: DecodingOptions, runtime: Runtime
+        self, bundle: Bundle, inputs: Inputs, usage: Any, runtime: Runtime
     ) -> Iterator[Any]:
-        for name in options.given():
-            raise OptionError(f"{flag(name)} has no use in classify.")
         return Classifier(bundle, runtime).each(inputs.texts, inputs.pairs, inputs.faults)
 
     def evaluate(
@@ -151,6 +141,7 @@ class Classify:
         bundle: Bundle,
         data: Data,
         options: LabelOptions,
+        usage: Any,
         output: OutputOptions,
         runtime: Runtime,
     ) -> dict[str, Any]:
@@ -164,22 +155,15 @@ class Classify:
         targets = targets_for(source, model.labels, "the model", by_id=numbered)
         found = np.concatenate(list(model.odds(source.texts, source.pairs)))
         if output.output:
-            faults = {each["row"]: each["reason"] for each in source.skipped}
-            results: list[Any] = [
-                Unusable(faults.get(n, "the row is empty")) for n in source.table.numbers
-            ]
-            for place, result in zip(source.places, model.results(found), strict=True):
-                results[place] = result
-            write_results(source.table, results, output)
+            write_scored(source.table, source.places, source.skipped, model.results(found), output)
         scores = measure(found, targets, model.kind, model.thresholds, model.labels)
         return {"examples": len(targets), "skipped": len(source.skipped), **scores}
 
 
 def _calibrated(
-    network: Transformer, valid: Examples, labels: list[str], runtime: Runtime
+    logits: Tensor, valid: Examples, kind: str, labels: list[str]
 ) -> tuple[fitting.Affine, np.ndarray, dict[str, Any]]:
     """The calibration and thresholds that suit the validation data, and its scores under them."""
-    kind, logits = network.config.label_kind, outputs(network, valid, runtime)
     affine, thresholds = valid.to_results(kind, logits), np.array(0.5)
     found = odds(affine(logits), kind)
     if kind == "multi":

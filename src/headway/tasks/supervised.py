@@ -1,0 +1,178 @@
+"""What the tasks that learn from a `Dataset` share: splitting, planning and scoring."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from headway.checkpoint.files import read_json, write_json
+from headway.checkpoint.folder import Bundle
+from headway.data.batches import Arrays
+from headway.data.dataset import Dataset, Example
+from headway.data.split import hold_out
+from headway.nn import Transformer
+from headway.options import USE, Data, LabelOptions, OutputOptions, TrainOptions
+from headway.runtime import Runtime
+from headway.tasks import finetuning
+from headway.tasks.base import Plan, Recipe, Scores, Trainable
+from headway.tasks.finetuning import Start
+from headway.tasks.results import write_scored
+
+
+@dataclass
+class Held:
+    """Examples to score. They stay text, so that they take the same path as in `eval`."""
+
+    examples: list[Example]
+    plan: Any = None
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    @property
+    def tokens(self) -> int:
+        return sum(example.characters // 4 + 2 for example in self.examples)
+
+    def bundle(self, network: Transformer) -> Bundle:
+        plan = self.plan
+        return Bundle(network, plan.tokenizer, plan.info | {"data": plan.data}, plan.generation)
+
+
+class Supervised(Trainable):
+    encoded: type[Arrays]  # the class of its training examples
+    usual_operations = 2e8  # for a token of its default base, until that is known
+
+    @abstractmethod
+    def choose(
+        self,
+        data: Dataset,
+        examples: list[Example],  # those to train on
+        options: TrainOptions,
+        operations_left: float,
+        runtime: Runtime,
+    ) -> Start: ...
+
+    @abstractmethod
+    def encode(self, start: Start, examples: list[Example], runtime: Runtime) -> Any:
+        """For training. It may add to the start's `info` and `generation`."""
+
+    def recipe(
+        self, options: TrainOptions, start: Start, train: Any, valid: Held | None, left: float
+    ) -> Recipe:
+        best_by = next(iter(self.higher_is_better))
+        return finetuning.plan_recipe(options, start, train, valid, left, best_by)
+
+    @abstractmethod
+    def measure(
+        self, bundle: Bundle, examples: list[Example], usage: Any, runtime: Runtime
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """Each example's result, and the scores of them all."""
+
+    def calibrate(self, bundle: Bundle, valid: Held, runtime: Runtime) -> dict[str, Any]:
+        """Fit what is left to the validation data, and give its final scores."""
+        return bundle.info["metrics"]["validation"]
+
+    def prepare(
+        self,
+        sources: dict[str, Dataset],
+        options: TrainOptions,
+        folder: Path,
+        operations_left: Callable[[], float],
+        runtime: Runtime,
+    ) -> Plan:
+        data = sources["train"]
+        a_token = 1e7 if options.base == "scratch" else self.usual_operations
+        a_row = a_token * Held(data.examples).tokens / len(data.examples)
+        affordable = finetuning.affordable_rows(options, a_row, operations_left())
+        splits = _splits(sources, options, affordable)
+        counts = {name: len(examples) for name, examples in splits.items()}
+        _describe(data, counts, options, runtime)
+
+        whole = splits.pop("train")
+        examples = [whole[i] for i in finetuning.worth_reading(len(whole), options, affordable)]
+        start = self.choose(data, examples, options, operations_left(), runtime)
+        train = self.encode(start, examples, runtime)
+        train.save(folder / "train")
+        for name, held in splits.items():
+            write_json(folder / name, held)
+        valid = Held(splits["valid"]) if "valid" in splits else None
+        recipe = self.recipe(options, start, train, valid, operations_left())
+        finetuning.note_coverage(recipe, len(train) * len(whole) / len(examples), options, runtime)
+        return start.plan(recipe, data.summary | {"split": counts})
+
+    def examples(self, folder: Path, split: str, plan: Plan) -> Any:
+        if split == "train":
+            return self.encoded.load(folder / split)
+        if not (folder / split).exists():
+            return None
+        return Held([Example(*fields) for fields in read_json(folder / split)], plan)
+
+    def score(self, network: Transformer, examples: Held, runtime: Runtime) -> Scores:
+        scores = self.scores_of(examples.bundle(network), examples.examples, runtime)
+        return {name: value for name, value in scores.items() if isinstance(value, float)}
+
+    def scores_of(
+        self, bundle: Bundle, examples: list[Example], runtime: Runtime
+    ) -> dict[str, Any]:
+        return self.measure(bundle, examples, USE[self.name](), runtime)[1]
+
+    def conclude(self, bundle: Bundle, splits: dict[str, Any], runtime: Runtime) -> None:
+        metrics = bundle.info["metrics"]
+        if "validation" in metrics:
+            metrics["validation"] = self.calibrate(bundle, splits["valid"], runtime)
+        if test := splits.get("test"):
+            metrics["test"] = {"examples": len(test)} | self.scores_of(
+                bundle, test.examples, runtime
+            )
+
+    def evaluate(
+        self,
+        bundle: Bundle,
+        data: Data,
+        options: LabelOptions,
+        usage: Any,
+        output: OutputOptions,
+        runtime: Runtime,
+    ) -> dict[str, Any]:
+        self.check_model(bundle.network.config)
+        source = self.read(data, options, bundle.info["data"])
+        return self.evaluate_read(bundle, source, usage, output, runtime)
+
+    def evaluate_read(
+        self, bundle: Bundle, source: Dataset, usage: Any, output: OutputOptions, runtime: Runtime
+    ) -> dict[str, Any]:
+        for line in source.notes:
+            runtime.note(line)
+        results, scores = self.measure(bundle, source.examples, usage, runtime)
+        if output.output:
+            write_scored(source.table, source.places, source.skipped, results, output)
+        return {"examples": len(source.examples), "skipped": len(source.skipped), **scores}
+
+
+def _splits(
+    sources: dict[str, Dataset], options: TrainOptions, affordable: float
+) -> dict[str, list[Example]]:
+    data, splits = sources["train"], {name: each.examples for name, each in sources.items()}
+    fraction = 0.0 if "valid" in splits else options.valid_fraction
+    if fraction is None:
+        fraction = finetuning.held_out_share(len(data.examples), affordable)
+    if (held := hold_out(data, fraction, options.seed or 0)).any():
+        for name, chosen in ("train", ~held), ("valid", held):
+            splits[name] = [data.examples[place] for place in np.flatnonzero(chosen)]
+    return splits
+
+
+def _describe(
+    data: Dataset, counts: dict[str, int], options: TrainOptions, runtime: Runtime
+) -> None:
+    columns = data.columns
+    inputs = " and ".join(map(repr, [*columns["text"], *filter(None, [columns.get("context")])]))
+    target = f" to {columns['target']!r}" if columns["target"] else ""
+    rows = ", ".join(f"{count:,} {name}" for name, count in counts.items())
+    runtime.note(f"Data: {inputs}{target}; rows: {rows}")
+    if "valid" not in counts:
+        why = "as asked" if options.valid_fraction == 0 else "as the data is too small to split"
+        runtime.note(f"Nothing was held out, {why}: no validation is scored or calibrated on.")

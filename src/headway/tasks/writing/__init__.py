@@ -1,0 +1,1 @@
+"""The tasks whose result is new text: generate, translate and summarize."""
