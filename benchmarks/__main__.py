@@ -1,18 +1,20 @@
 import argparse
 import platform
 import tempfile
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
 import torch
 
-from benchmarks import bases, decoding, finetuning, memory, pretraining
+from benchmarks import bases, decoding, finetuning, memory, pretraining, task_quality, task_speed
 
 SUITES = {
     "speed": {
         "shakespeare": pretraining.shakespeare,
         "other-text": pretraining.other_text,
         "fine-tuning": finetuning.training_speed,
+        **{name: partial(task_speed.beside_the_trainer, name) for name in task_speed.WORK},
         "decoding": decoding.generate_and_score,
         "memory": memory.within_a_budget,
     },
@@ -23,6 +25,7 @@ SUITES = {
         "sst2": finetuning.published_sst2,
         **finetuning.DEFAULT_ROWS,
         "bases": bases.compare,
+        **task_quality.ROWS,
     },
 }
 

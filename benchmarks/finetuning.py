@@ -68,7 +68,8 @@ def published_sst2(data: Path, folder: Path) -> None:
 
 def _with_defaults(name: str, metric: str, target: float, data: Path, folder: Path) -> None:
     compile_kernels()
-    scores, seconds = _trained_and_tested(data / name, folder)
+    options = ["--best-by", metric] if metric == "macro_recall" else []
+    scores, seconds = _trained_and_tested(data / name, folder, *options)
     figures = f"{seconds:6.0f} s  {metric} {scores[metric]:.2f}"
     report(name, figures, str(target), scores[metric] >= target)
 
@@ -97,8 +98,8 @@ def _train(table: Path, folder: Path, *options: object) -> Finished:
 
 
 def _trainer(table: Path, tuned: bool) -> tuple[float, Finished]:
-    finished = run("benchmarks.trainer", DISTILBERT, table, *["--tuned"] * tuned)
-    return _rate(json.loads(finished.output)), finished
+    finished = run("benchmarks.trainer", "classify", DISTILBERT, table, *["--tuned"] * tuned)
+    return _rate(json.loads(finished.output)["ends"]), finished
 
 
 def _rate(step_ends: list[float]) -> float:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 # What the headway command sets for itself, given to its peers too.
 _ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": str(1 << 29), "MALLOC_MMAP_THRESHOLD_": str(1 << 25)}
+_ALLOCATOR["THP_MEM_ALLOC_ENABLE"] = "1"
 
 
 class Finished(NamedTuple):

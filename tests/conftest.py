@@ -5,8 +5,10 @@ from pydoc_data.topics import topics
 import pytest
 import torch
 from hypothesis import settings
+from typer.testing import CliRunner
 
 import headway
+from headway.cli.commands import app
 
 settings.register_profile("quick", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("quick")
@@ -75,6 +77,13 @@ def classifier(bert, tmp_path_factory):
     options = {"base": bert, "freeze": 0, "steps": 150, "precision": "fp32", "quiet": True}
     out = tmp_path_factory.mktemp("models") / "reviews"
     return headway.train("classify", reviews(300), out=out, **options)
+
+
+def command(*words, stdin=None):
+    """Run in this process, which spares the imports."""
+    result = CliRunner().invoke(app, list(map(str, words)), input=stdin, catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result
 
 
 def same_weights(first, second):

@@ -1,5 +1,6 @@
 """Each tuned operation against its plain definition."""
 
+import itertools
 import os
 import platform
 import subprocess
@@ -18,7 +19,11 @@ from headway.config import STYLES
 from headway.kernels import Layout, cpu, plain, simd
 from headway.kernels.check import agrees_with_plain
 from headway.kernels.loss import vocabulary_loss
+from headway.kernels.products import fixed_weights
 from headway.nn import Packed, TransformerLanguageModel
+from headway.nn.linear import Linear
+from headway.options import RuntimeOptions
+from headway.runtime import Runtime
 
 dtypes = st.sampled_from([torch.float32, torch.bfloat16])
 rows = st.integers(1, 70)
@@ -34,7 +39,7 @@ def assert_forms_agree(operation, *inputs):
     direction = torch.randn_like(actual)
     results = [actual, *torch.autograd.grad(actual, inputs, direction)]
     wanted = [expected, *torch.autograd.grad(expected, wide, direction.double())]
-    tolerance = 2e-5 if inputs[0].dtype == torch.float32 else 3e-2
+    tolerance = 2e-5 if inputs[-1].dtype == inputs[0].dtype == torch.float32 else 3e-2
     assert actual.dtype == inputs[-1].dtype
     assert_close(results, wanted, atol=tolerance, rtol=tolerance, check_dtype=False)
 
@@ -50,6 +55,12 @@ def test_row_operations(dtype, count, width):
     x, residual = strided(count, 2, width, dtype=dtype), torch.randn(count, 2, width)
     assert_forms_agree(lambda forms, x: forms.rms_norm(x, 1e-6), x)
     assert_forms_agree(lambda forms, x: forms.rms_norm(x.transpose(0, 1), 1e-6), x)
+    gain = torch.randn(width)
+    assert_forms_agree(lambda forms, gain, x: forms.rms_norm(x, 1e-6, gain), gain, x)
+    for kind, gated in itertools.product(["silu", "gelu_tanh"], [False, True]):
+        assert_forms_agree(
+            lambda forms, x, k=kind, g=gated: forms.smooth_relu(3 * x[:, 0], k, g), x
+        )
     assert_forms_agree(lambda forms, x: forms.rotate(x, turn.cos(), turn.sin()), x)
     assert_forms_agree(lambda forms, x: forms.squared_relu(x), x)
     assert_forms_agree(lambda forms, x, residual: forms.dropout(x, 0.0, residual), x, residual)
@@ -73,6 +84,41 @@ def test_local_attention(dtype, counts, causal, reach):
     assert_forms_agree(
         lambda forms, *qkv: forms.packed_attention(*qkv, layout, layout, causal, reach), q, k, v
     )
+
+
+@given(dtypes, lengths, st.booleans())
+def test_attention_with_a_bias_by_distance(dtype, counts, causal):
+    layout = Layout(counts)
+    q, k, v = (strided(layout.offsets[-1], 3, 32, dtype=dtype) for _ in range(3))
+
+    def attend(forms, bias, *qkv):
+        return forms.packed_attention(*qkv, layout, layout, causal, None, 0.25, bias)
+
+    assert_forms_agree(attend, torch.randn(3, 2 * layout.longest - 1), q, k, v)
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("shape", [(1, 7), (33, 100), (2, 5, 64)])
+@torch.no_grad()
+def test_prepared_weights_give_the_same_products(bf16, shape):
+    if bf16 and not Runtime(RuntimeOptions()).bf16:
+        pytest.skip("this CPU has no bf16")
+    layer, x, prepared = Linear(shape[-1], 21), torch.randn(shape), {}
+    with torch.autocast("cpu", enabled=bf16):
+        expected = [layer(x), layer(x, slice(7)), layer(x, slice(7, None))]
+        with fixed_weights(prepared):
+            assert_close([layer(x), layer(x, slice(7)), layer(x, slice(7, None))], expected)
+
+
+def test_the_training_loss_in_bf16_survives_logits_far_from_zero():
+    hidden = torch.cat([torch.randn(64, 31), torch.full((64, 1), 200.0)], 1).requires_grad_()
+    weight = torch.cat([torch.randn(500, 31) / 3, torch.full((500, 1), -1.0)], 1)
+    targets = torch.randint(500, (64,))
+    expected = F.cross_entropy(hidden @ weight.T, targets, reduction="sum")
+    with torch.autocast("cpu"):
+        actual = vocabulary_loss(hidden, weight, targets)
+    grads = [torch.autograd.grad(loss, hidden) for loss in (actual, expected)]
+    assert_close(*grads, atol=0.02, rtol=0)
 
 
 @given(dtypes, rows, widths, st.booleans())
@@ -114,18 +160,26 @@ def test_dropout_has_its_rate_follows_the_seed_and_reuses_its_mask(rate):
     assert torch.equal(cpu.dropout(x, rate), first)
 
 
-@given(st.booleans(), st.sampled_from([1, 300, 700]), st.sampled_from([69, 512, 20_000]))
-def test_vocabulary_loss(tuned, count, vocabulary):
+@given(
+    st.booleans(),
+    st.sampled_from([1, 300, 700]),
+    st.sampled_from([7, 69, 512, 9001]),
+    st.sampled_from([0.0, 0.1]),
+)
+def test_vocabulary_loss(tuned, count, vocabulary, smoothing):
     hidden = torch.randn(count, 8, requires_grad=True)
     weight = torch.randn(vocabulary, 8, requires_grad=True)
     targets = torch.randint(vocabulary, (count,)).masked_fill(torch.rand(count) < 0.3, -100)
-    expected = F.cross_entropy(hidden @ weight.T, targets, reduction="sum")
+    bias = torch.randn(vocabulary, requires_grad=True)
+    logits = hidden @ weight.T + bias
+    expected = F.cross_entropy(logits, targets, reduction="sum")
+    smoothed = F.cross_entropy(logits, targets, reduction="sum", label_smoothing=smoothing)
     with kernels.tuned(tuned):
-        actual = vocabulary_loss(hidden, weight, targets)
+        actual = vocabulary_loss(hidden, weight, targets, bias, smoothing)
         with torch.no_grad():
-            assert_close(vocabulary_loss(hidden, weight, targets), expected)
+            assert_close(vocabulary_loss(hidden, weight, targets, bias), expected)
     assert_close(actual, expected)
-    grads = [torch.autograd.grad(loss / 2, (hidden, weight)) for loss in (actual, expected)]
+    grads = [torch.autograd.grad(loss / 2, (hidden, weight, bias)) for loss in (actual, smoothed)]
     assert_close(*grads, atol=1e-4, rtol=1e-4)
 
 

@@ -4,9 +4,11 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from checkpoints import (
     AWKWARD,
     assert_parity,
+    assert_parity_with_source,
     assert_same_tokens,
     their_network,
     their_tokenizer,
@@ -16,6 +18,7 @@ import headway
 from headway import ModelError
 from headway.checkpoint.folder import save_folder
 from headway.checkpoint.stored import Stored
+from headway.text.chat import Chat
 
 pytestmark = pytest.mark.hub
 
@@ -87,6 +90,69 @@ def test_a_language_model_agrees_and_gives_the_same_greedy_text(name):
         mask = torch.ones_like(ids)
         whole = theirs.generate(ids, attention_mask=mask, max_new_tokens=16, do_sample=False)[0]
         assert prompt + result.text == tokenizer.decode(whole, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["google-t5/t5-small", slow("google/flan-t5-small"), slow("facebook/bart-base")],
+)
+def test_an_encoder_decoder_agrees_and_writes_the_same_text(name):
+    stored, tokenizer, texts = Stored(name, quiet=True), their_tokenizer(name), [LONG, INPUTS[1]]
+    assert_same_tokens(stored.tokenizer, tokenizer)
+    model = headway.load(name, precision="fp32")
+    model.save("m")
+    theirs = their_network("m", "translate")
+    errors = assert_parity_with_source(stored, model.network, theirs, texts, texts[::-1])
+    print(name, *(f"{error:.1e}" for error in errors))
+    inputs = tokenizer(texts, return_tensors="pt", padding=True)
+    for network in theirs, their_network(name, "translate", whole=False):
+        expected = network.generate(**inputs, max_new_tokens=8, num_beams=3)
+        found = [each.text for each in model.generate(texts, max_new_tokens=8, beams=3)]
+        assert found == tokenizer.batch_decode(expected, skip_special_tokens=True)
+    Path("m/model.safetensors").unlink()
+
+
+def test_t5_translates_a_document():
+    model = headway.load("google-t5/t5-small", precision="fp32")
+    result = model.translate(
+        "The house is\nwonderful. Thank you.\n\nGood morning.", target_lang="de"
+    )
+    assert result.text == "Das Haus ist wunderbar. Vielen Dank.\n\nGuten Morgen."
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "sentence-transformers/all-MiniLM-L6-v2",
+        slow("sentence-transformers/all-MiniLM-L12-v2"),
+        slow("sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"),
+    ],
+)
+def test_vectors_equal_those_of_sentence_transformers(name):
+    from sentence_transformers import SentenceTransformer
+
+    texts = [*AWKWARD[:5], " A fine film. ", "", LONG[:300]]
+    found = [each.embedding for each in headway.load(name, precision="fp32").embed(texts)]
+    expected = SentenceTransformer(name).encode(texts, convert_to_tensor=True)
+    torch.testing.assert_close(torch.tensor(found), expected)
+
+
+@pytest.mark.slow
+def test_only_a_model_that_has_met_unanswerable_questions_gives_no_answer():
+    names = "deepset/roberta-base-squad2", "distilbert/distilbert-base-cased-distilled-squad"
+    questions = ["Who signed it?", "What colour is the car?"]
+    second, first = (headway.load(name).answer(questions, INPUTS[2][1]) for name in names)
+    assert [each.answer for each in second] == ["Ada Lovelace", None]
+    assert first[0].answer == "Ada Lovelace" and first[1].answer
+
+
+@pytest.mark.slow
+def test_a_chat_has_the_tokens_of_transformers():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    turns = [{"role": x, "content": AWKWARD[0]} for x in ("user", "assistant", "user")]
+    theirs = transformers.AutoTokenizer.from_pretrained(name)
+    expected = theirs.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
+    assert Chat(Stored(name, quiet=True).tokenizer).prompt(turns) == expected
 
 
 @pytest.mark.parametrize("name", ["microsoft/resnet-50", "timm/resnet18.a1_in1k"])

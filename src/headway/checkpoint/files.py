@@ -62,7 +62,7 @@ def replacing_files(folder: Path, obsolete: Iterable[str] = ()) -> Iterator[Path
 
 def current(folder: Path, name: str) -> Path:
     incoming = folder / _INCOMING / name
-    gone = incoming.with_name(name + _GONE)
+    gone = incoming.with_name(incoming.name + _GONE)
     return incoming if incoming.exists() or gone.exists() else folder / name
 
 

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import io
+import os
 import signal
 import sys
 import time
@@ -38,6 +39,7 @@ def _tune_process() -> None:
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
     signal.signal(signal.SIGTERM, _as_ctrl_c)
     gc.set_threshold(200_000)  # importing torch would otherwise set off hundreds of collections
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # large tensors fault in 2 MB at a time
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         # Keep freed memory, or each step pays to fault its tensors in again.
         trim_threshold, mmap_threshold = -1, -3

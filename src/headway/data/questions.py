@@ -17,7 +17,8 @@ _CONTEXTS = "context", "passage", "paragraph", "document", "article", "story", "
 _ANSWERS = "answers", "answer", "answer text", "target", "a"
 _STARTS = "answer start", "start", "start char", "start index", "offset"
 _KNOWN = "question", "context", "passage", "answers"
-_NEARBY = 100  # characters
+_NEARBY = 200  # characters
+_WORD = re.compile(r"\w+")
 
 
 def read_asked(
@@ -145,11 +146,11 @@ def _check(text: str, start: str, context: str) -> int:
 
 def _find(text: str, question: str, context: str) -> int:
     """Of several places, the one with the most of the question's words nearby."""
-    asked, exact = set(re.findall(r"\w+", question.lower())), re.escape(text)
+    asked, exact = set(_WORD.findall(question.lower())), re.escape(text)
 
-    def closeness(at: int) -> int:
-        near = context[max(0, at - _NEARBY) : at + len(text) + _NEARBY]
-        return sum(map(len, asked.intersection(re.findall(r"\w+", near.lower()))))
+    def closeness(at: int) -> float:
+        near = _WORD.finditer(context, max(0, at - _NEARBY), at + len(text) + _NEARBY)
+        return sum(len(x[0]) / (20 + abs(x.start() - at)) for x in near if x[0].lower() in asked)
 
     for pattern in rf"(?<!\w){exact}(?!\w)", rf"(?i)(?<!\w){exact}(?!\w)", exact:
         if places := [found.start() for found in re.finditer(pattern, context)]:

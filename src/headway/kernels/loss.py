@@ -12,7 +12,7 @@ from headway.kernels.products import linear
 _LOGITS_AT_ONCE = {"cpu": 1 << 22}  # few enough to stay in the last-level cache
 _LOGITS_AT_ONCE_ELSEWHERE = 1 << 27
 _FEWEST_ROWS = 512  # each chunk adds to the whole of the weight's gradient
-_WEIGHTS_AT_ONCE = 1 << 20
+_TOKENS_AT_ONCE = 2048  # of the vocabulary
 
 
 def vocabulary_loss(
@@ -46,7 +46,7 @@ def _chunks(weight: Tensor, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
 
 def _blocks(weight: Tensor) -> Iterator[slice]:
     """Of its rows, each small enough to stay in the CPU's cache from one operation to the next."""
-    rows = max(1, _WEIGHTS_AT_ONCE // weight.shape[1]) if weight.is_cpu else len(weight)
+    rows = _TOKENS_AT_ONCE if weight.is_cpu else len(weight)
     return (slice(first, first + rows) for first in range(0, len(weight), rows))
 
 

@@ -61,8 +61,8 @@ def _joins(character: str) -> bool:
     return (character.isalnum() or _is_mark(character)) and not is_unspaced(character)
 
 
-def overlapping(length: int, room: int, overlap: int) -> list[range]:
-    """The fewest windows of `room` tokens, evenly spread, that share at least `overlap`."""
+def overlapping(length: int, room: int, overlap: int = 128) -> list[range]:
+    """The fewest windows of `room` tokens, evenly spread, that share `overlap` or else half."""
     if length <= room:
         return [range(length)]
     steps = -(-(length - room) // (room - min(overlap, room // 2)))

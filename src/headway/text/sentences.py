@@ -36,7 +36,7 @@ def _soft_breaks(block: list[str], surely: bool) -> list[bool]:
     if surely:
         # In wrapped text, only a line that ends a sentence or heads a paragraph may be short.
         broken = [is_full for is_full, on in zip(full, runs_on, strict=True) if on]
-        wrapped = closed and broken and all(broken) and 2 * sum(open_ended) >= sum(full)
+        wrapped = closed and broken and all(broken) and 3 * sum(full) >= 2 * len(full)
         return full if wrapped else [False] * len(full)
     wrapped = any(runs_on) or (closed and any(map(min, full, open_ended)))
     return [on or (wrapped and is_full) for on, is_full in zip(runs_on, full, strict=True)]

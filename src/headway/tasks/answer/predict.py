@@ -86,14 +86,10 @@ class Answerer:
             # The first token stands for "no answer", and shares the odds with the context's.
             total = np.logaddexp(logits[0], np.logaddexp.reduce(inside, initial=-np.inf)).sum()
             nulls.append((null := float(logits[0].sum()), float(np.exp(null - total))))
-            low, high = (
-                words.firsts.searchsorted(stretch.start),
-                words.lasts.searchsorted(stretch.stop),
-            )
-            firsts, lasts = (
-                words.firsts[low:high] - stretch.start,
-                words.lasts[low:high] - stretch.start,
-            )
+            # A word at a cut may be part of a longer answer, and the next window has it too.
+            low = words.firsts.searchsorted(stretch.start) + (stretch.start > 0)
+            high = max(0, words.lasts.searchsorted(stretch.stop) - (stretch.stop < len(words.ids)))
+            firsts, lasts = (x[low:high] - stretch.start for x in (words.firsts, words.lasts))
             lengths = lasts - firsts[:, None] + 1
             allowed = ((lengths > 0) & (lengths <= self.longest)) | np.eye(len(firsts), dtype=bool)
             starts, ends = allowed.nonzero()

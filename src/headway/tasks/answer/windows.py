@@ -8,7 +8,6 @@ from headway.text.tokenizer import Tokenizer
 from headway.text.windows import Window, Windows
 
 WINDOW = 384  # as the published models were trained
-_OVERLAP = 128
 _QUESTIONS_AT_ONCE = 256
 
 
@@ -41,7 +40,7 @@ class Cutter:
                 self.tokenizer.encode(questions[part]), contexts[part], strict=True
             ):
                 ids, passage = ids[: self.longest_question], passages[text]
-                stretches = overlapping(len(passage.ids), self.frame.room - len(ids), _OVERLAP)
+                stretches = overlapping(len(passage.ids), self.frame.room - len(ids))
                 yield Asked(passage, stretches, before + len(ids), ids)
 
     def window(self, asked: Asked, stretch: range) -> Window:

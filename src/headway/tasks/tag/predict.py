@@ -42,7 +42,7 @@ def windows_of(passage: Passage, frame: Windows) -> Iterator[tuple[Window, slice
     """Overlapping windows, each with the tokens that it speaks for: their places in the window,
     and in the passage. A token belongs to the window in which it is furthest from the edges.
     """
-    stretches = overlapping(len(passage.ids), frame.room, frame.room // 4)
+    stretches = overlapping(len(passage.ids), frame.room)
     cuts = [0, *((a.stop + b.start) // 2 for a, b in pairwise(stretches)), len(passage.ids)]
     for stretch, (first, last) in zip(stretches, pairwise(cuts), strict=True):
         shift = len(frame.frame[0]) - stretch.start
