@@ -1,3 +1,4 @@
+import os
 import random
 from functools import cache
 from pydoc_data.topics import topics
@@ -9,6 +10,10 @@ from typer.testing import CliRunner
 
 import headway
 from headway.cli.commands import app
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # each has one core, as do the commands that it runs
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 settings.register_profile("quick", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("quick")

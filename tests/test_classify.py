@@ -15,7 +15,7 @@ from conftest import reviews, same_weights
 import headway
 from headway.data.documents import Documents
 from headway.runtime import Runtime
-from headway.tasks.classify import bases, splits
+from headway.tasks import finetuning
 from headway.training import loop
 
 QUICK = {"quiet": True, "precision": "fp32"}
@@ -159,7 +159,7 @@ def test_scores_are_true_odds_on_skewed_classes_unless_all_are_to_count_alike(be
 
 def test_a_short_budget_tokenizes_and_scores_only_what_it_can_use(bert, monkeypatch):
     sizes, encode = [], Documents.encode
-    monkeypatch.setattr(splits, "_ALWAYS_READ", 0)
+    monkeypatch.setattr(finetuning, "_ALWAYS_READ", 0)
     monkeypatch.setattr(Documents, "encode", lambda *a: sizes.append(len(a[1])) or encode(*a))
     rows = [row | {"text": f"{row['text']} {n}"} for n, row in enumerate(reviews(5000))]
     train(rows, bert, steps=5, batch_size=10)
@@ -332,8 +332,10 @@ def test_mistakes_are_refused_before_training(bert, options, message):
 
 
 def test_the_default_base_follows_the_language_the_data_and_the_budget(bert, monkeypatch):
-    asked, stored = [], bases.Stored
-    monkeypatch.setattr(bases, "Stored", lambda name, quiet: asked.append(name) or stored(bert))
+    asked, stored = [], finetuning.Stored
+    monkeypatch.setattr(
+        finetuning, "Stored", lambda name, quiet: asked.append(name) or stored(bert)
+    )
     monkeypatch.setattr(Runtime, "training_rate", lambda *arguments: 1e9)
     english = ["My card has not arrived yet", "What a wonderful day at the beach"]
     german = ["Meine Karte ist noch nicht angekommen", "Was für ein schöner Tag am Strand"]

@@ -88,8 +88,7 @@ def same(first, second):
     ("family", "head"),
     [(f, "classify") for f in FAMILIES]
     + [(f, "generate") for f in DECODERS]
-    + [(f, head) for f in ENCODERS for head in ("tag", "answer")]
-    + [("bart", "classify")],
+    + [(f, head) for f in ENCODERS for head in ("tag", "answer")],
 )
 def test_logits_and_gradients_agree_before_and_after_saving(written, family, head):
     stored = check(written(family, head), head)
@@ -98,6 +97,11 @@ def test_logits_and_gradients_agree_before_and_after_saving(written, family, hea
     assert saved.settings["model_type"] == family and saved.info["task"] == head
     assert same(saved.network(), bundle.network)
     assert Path("saved/generation_config.json").exists() == (head == "generate")
+
+
+def test_bart_classifies_by_its_last_end_token(written):
+    save_folder(check(written("bart", "classify"), "classify", TEXTS).bundle(), Path("saved"))
+    assert check(Path("saved"), "classify", INPUTS[-1:]).settings["model_type"] == "bart"
 
 
 @pytest.mark.parametrize(

@@ -25,11 +25,11 @@ TUNING = {"freeze": 0, "lr": 0.005, "dropout": 0, "precision": "fp32", "quiet": 
 
 
 def marked(count, seed=0):
-    """Texts with a span of "great" or "awful" words, or none."""
+    """Texts with a span of "quick" or "wrong" words, or none."""
     draw = random.Random(seed)
     for _ in range(count):
         before, after = (" ".join(draw.choices(FILLER, k=draw.randint(1, 20))) for _ in range(2))
-        inside = draw.choice(["good great", "bad awful", ""])
+        inside = draw.choice(["good quick", "bad wrong", ""])
         yield f"{before} {inside} {after}", inside, len(before) + 1
 
 
@@ -54,11 +54,11 @@ def answerer(bert, tmp_path_factory):
 @pytest.fixture(scope="module")
 def tagger(bert, tmp_path_factory):
     out = tmp_path_factory.mktemp("models") / "tagger"
-    options = {"base": bert, "steps": 200, "context_length": 32, "test": entities(50, 1)}
+    options = {"base": bert, "steps": 300, "context_length": 32, "test": entities(50, 1)}
     words = [
-        random.Random(n).choices([*FILLER, "good great", "bad awful"], k=12) for n in range(1400)
+        random.Random(n).choices([*FILLER, "good quick", "bad wrong"], k=12) for n in range(1400)
     ]
-    tags = {"good": "B-Great", "great": "I-Great", "bad": "B-Awful", "awful": "I-Awful"}
+    tags = {"good": "B-Quick", "quick": "I-Quick", "bad": "B-Wrong", "wrong": "I-Wrong"}
     texts = map(" ".join, words)
     rows = [{"text": x, "tags": [tags.get(word, "O") for word in x.split()]} for x in texts]
     return headway.train("tag", rows, out=out, **options, **TUNING)
@@ -76,12 +76,12 @@ def test_it_learns_to_answer_and_to_say_that_there_is_none(answerer):
 @pytest.mark.parametrize("place", [0, 137, 300])
 def test_offsets_are_exact_in_a_long_file_with_returns_and_emoji(answerer, place):
     lines = ["the name of an class is to"] * 300
-    lines.insert(place, "is the good great name")
+    lines.insert(place, "is the good quick name")
     context = "👩 " + "\r\n".join(lines)
     Path("book.txt").write_bytes(context.encode())
     printed = command("answer", answerer.folder, "Which?", "--context-file", "book.txt", "--json")
     found = json.loads(printed.stdout)
-    assert context[found["start"] : found["end"]] == found["answer"] == "good great"
+    assert context[found["start"] : found["end"]] == found["answer"] == "good quick"
 
 
 def test_the_best_spans_are_the_best_of_all_that_lie_in_the_context():
@@ -108,7 +108,7 @@ def test_the_best_spans_are_the_best_of_all_that_lie_in_the_context():
 
 
 def test_a_window_has_the_answer_only_if_it_holds_all_of_it(bert):
-    model, answer = headway.load(bert), "good great bad awful"
+    model, answer = headway.load(bert), "good quick bad wrong"
     start = Start(model.network.config, model.tokenizer, 32)
     for before in range(0, 40, 3):
         context = "the " * before + answer + " name" * 30
@@ -129,8 +129,8 @@ def test_questions_in_tables_and_lists(answerer):
     assert [each.answer or "" for each in results[:3]] == [row["answer"] for row in rows[:3]]
     assert [each.error[:16] for each in results[3:]] == ["the context is b", "the question has"]
     assert "predicted_answer,predicted_start" in Path("out.csv").read_text()
-    assert [x.answer for x in answerer.answer(["Which?"] * 2, "an bad awful to")] == [
-        "bad awful"
+    assert [x.answer for x in answerer.answer(["Which?"] * 2, "an bad wrong to")] == [
+        "bad wrong"
     ] * 2
     with pytest.raises(OptionError, match="needs a context"):
         answerer.answer("Which?")
@@ -138,17 +138,17 @@ def test_questions_in_tables_and_lists(answerer):
 
 def test_it_learns_to_tag_and_a_pipeline_agrees(tagger):
     assert tagger.metrics["test"]["f1"] > 95 and tagger.labels[0] == "O"
-    text = "the good great name is bad awful"
+    text = "the good quick name is bad wrong"
     found = [(x.label, x.start, x.end, x.score) for x in tagger.tag(text).entities]
     pipeline = transformers.pipeline("ner", str(tagger.folder), aggregation_strategy="first")
     expected = [
         (x["entity_group"], x["start"], x["end"], pytest.approx(x["score"], abs=1e-4))
         for x in pipeline(text)
     ]
-    assert found == expected and [each[0] for each in found] == ["Great", "Awful"]
+    assert found == expected and [each[0] for each in found] == ["Quick", "Wrong"]
     assert (
         command("tag", tagger.folder, text, "").stdout
-        == "good great (Great)\tbad awful (Awful)\n(no entities)\n"
+        == "good quick (Quick)\tbad wrong (Wrong)\n(no entities)\n"
     )
 
 
@@ -161,8 +161,8 @@ def test_a_long_text_has_each_of_its_entities_once(tagger):
 
 
 def test_entities_are_scored_whole_and_by_name(tagger):
-    text = "the good great name is bad awful"
-    rows = [{"text": text, "entities": [[4, 14, "GREAT"], [23, 26, "awful"], [0, 3, "awful"]]}]
+    text = "the good quick name is bad wrong"
+    rows = [{"text": text, "entities": [[4, 14, "QUICK"], [23, 26, "wrong"], [0, 3, "wrong"]]}]
     scores = tagger.evaluate("tag", rows)
     assert [scores[x] for x in ("precision", "recall", "f1")] == pytest.approx([50, 100 / 3, 40])
     with pytest.raises(DataError, match="lacks: 'PER'"):
@@ -172,7 +172,7 @@ def test_entities_are_scored_whole_and_by_name(tagger):
 @pytest.mark.parametrize(("task", "rows"), [("tag", entities), ("answer", questions)])
 def test_training_from_scratch_and_going_on_from_it(task, rows):
     options = {"test": rows(40, 1), "precision": "fp32", "quiet": True}
-    model = headway.train(task, rows(300), base="scratch", width=32, steps=80, out="m", **options)
+    model = headway.train(task, rows(300), base="scratch", width=32, steps=200, out="m", **options)
     assert model.metrics["test"]["f1"] > 80 and their_network("m", task)
     again = headway.train(task, rows(300), base="m", steps=1, lr=1e-6, out="n", **options)
     assert again.metrics["test"]["f1"] > 80

@@ -22,6 +22,7 @@ from headway.data.labelled import read_labelled
 from headway.data.table import read_table
 from headway.data.text import Text
 from headway.options import DataOptions, LabelOptions
+from headway.tasks import task_named
 
 ROWS = [
     ("Great café, would return", "good"),
@@ -174,7 +175,7 @@ def test_standard_input_and_pipes(monkeypatch):
 def test_line_aligned_files():
     saved("texts.txt", "one, two\n\nthree\n\n")
     assert examples("texts.txt", target=saved("y", "a\n\nb")) == [("one, two", "a"), ("three", "b")]
-    with pytest.raises(DataError, match=r"3 rows and y has 2 lines"):
+    with pytest.raises(DataError, match=r"3 lines and y has 2 lines"):
         examples("texts.txt", target=saved("y", "a\nb\n"))
     with pytest.raises(DataError, match="--target"):
         examples("texts.txt")
@@ -312,7 +313,7 @@ def test_parts_of_a_python_call():
 
 def test_text_takes_a_column_of_a_table():
     name = saved("a.csv", as_csv([*HEADED, ("", "bad")]))
-    source = Text(name, DataOptions())
+    source = task_named("generate").read(name, LabelOptions())
     assert source.digest == Text(COLUMNS["text"], DataOptions()).digest and source.unit == "line"
     assert "row 8" in source.notes[0]
     assert next(Text(name, DataOptions(format="text")).pieces()).text.startswith("text,label")

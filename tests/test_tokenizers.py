@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from headway import ModelError, OptionError
 from headway.checkpoint.stored import Stored
 from headway.text.learn import learn_tokenizer
-from headway.text.tokenizer import Tokenizer
+from headway.text.pretrained import restore
 
 BPE = learn_tokenizer("bpe", [*SENTENCES, "नमस्ते दुनिया", "[PAD] [SEP]"] * 3, 400, False)
 
@@ -81,7 +81,7 @@ def write_tokenizer(family, model_type=None, **options):
 def same_as_theirs():
     ours = Stored("m").tokenizer
     assert_same_tokens(ours, theirs := their_tokenizer("m"))
-    again = Tokenizer.parse(ours.core.to_str(), json.loads(json.dumps(ours.settings())))
+    again = restore(json.loads(json.dumps(ours.state())))
     assert_same_tokens(again, theirs)
     assert vars(again) | {"core": None} == vars(ours) | {"core": None}
     return ours

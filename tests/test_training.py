@@ -315,7 +315,7 @@ def test_part_of_an_epoch_is_of_all_the_text(prose):
 
 
 def test_a_narrow_model_is_not_made_deep():
-    config, _ = sizing._fit(TrainOptions(width=16, steps=50_000), 512, 1e6, 1, math.inf)
+    config, _ = sizing.fit(TrainOptions(width=16, steps=50_000), 512, 1e6, 1, math.inf)
     assert config.decoder_layers == 2
 
 

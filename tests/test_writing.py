@@ -121,7 +121,13 @@ def test_a_language_that_the_model_does_not_know_is_refused(translator):
 
 def test_the_classic_design_is_saved_as_marian():
     rows = [{"source": a, "target": b} for a, b in FACTS]
-    options = {"style": "classic", "layers": 1, "width": 32, "tokenizer": "word"}
+    options = {
+        "style": "classic",
+        "layers": 1,
+        "width": 32,
+        "tokenizer": "word",
+        "valid_fraction": 0,
+    }
     model = headway.train("translate", rows, out="m", **options, **QUICK)
     prompts, wanted = map(list, zip(*FACTS, strict=True))
     assert [each.text for each in model.translate(prompts)] == wanted

@@ -97,12 +97,14 @@ class Runtime:
 
 
 def check_memory(needed: float, what: str, way_out: str) -> None:
+    memory = 0
     with suppress(AttributeError, ValueError, OSError):  # not every system will say
-        if 0 < (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")) < needed:
-            raise OptionError(
-                f"{what} would take {needed / 1e9:,.0f} GB, and this machine has "
-                f"{memory / 1e9:,.0f} GB of memory. {way_out}."
-            )
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if 0 < memory < needed:
+        raise OptionError(
+            f"{what} would take {needed / 1e9:,.0f} GB, and this machine has "
+            f"{memory / 1e9:,.0f} GB of memory. {way_out}."
+        )
 
 
 def _device(name: str | None) -> torch.device:

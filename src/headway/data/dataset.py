@@ -141,7 +141,7 @@ def read_with_target(
         unit = "line" if table.is_plain else "row"
         raise DataError(
             f"{table.name} has {len(table.rows):,} {unit}s and {answers.name} has "
-            f"{len(answers.rows):,} lines. --target needs one line for each {unit}."
+            f"{len(answers.rows):,} lines. They must match one for one."
         )
     rows = [(*row, *answer) for row, answer in zip(table.rows, answers.rows, strict=True)]
     name = "target" if "label" in table.header else "label"

@@ -21,14 +21,6 @@ class _OwnFamily(Family):
     def write(self, config: Config) -> Settings:
         return {"design": asdict(config)}
 
-    def with_head(self, settings: Settings, head: str) -> Config:
-        config = self.read(settings)
-        if config.encoder_layers if head == "vocabulary" else config.decoder_layers:
-            if config.is_encoder_decoder or head != "labels":
-                return super().with_head(settings, head)  # which refuses
-            config = replace(config, pooling="last")  # no other token has seen the whole text
-        return replace(config, head=head)  # type: ignore[arg-type]
-
 
 _ENCODERS = BERT, DISTILBERT, ROBERTA, XLM_ROBERTA, MODERNBERT
 _DECODERS = GPT2, LLAMA, QWEN2, QWEN3, NANOCHAT

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from headway.config import BiasPlace, Config
+from headway.config import BiasPlace, Config, Head
 from headway.errors import ModelError
 
 Settings = dict[str, Any]  # the contents of config.json, or fields of Config
@@ -82,11 +82,15 @@ class Family:
             settings["id2label"] = {str(i): f"LABEL_{i}" for i in range(config.num_labels)}
         return settings | self.write_rest(config)
 
-    def with_head(self, settings: Settings, head: str) -> Config:
+    def with_head(self, settings: Settings, head: Head) -> Config:
         """The same body, under the class that the family has for another head."""
-        if head not in self.architectures:
-            raise ModelError(f"{self.model_type} models cannot be given the head for this task")
-        return self.read(settings | {"architectures": [self.architectures[head]]})
+        if head in self.architectures:
+            return self.read(settings | {"architectures": [self.architectures[head]]})
+        config = self.read(settings)
+        if config.is_encoder_decoder or (config.decoder_layers and head != "labels"):
+            raise ModelError("this task needs an encoder, such as distilbert/distilbert-base-cased")
+        pooling = "last" if config.decoder_layers else config.pooling  # only it has seen all
+        return replace(config, head=head, pooling=pooling)
 
     def _head(self, settings: Settings) -> Settings:
         name = (settings.get("architectures") or [""])[0]

@@ -79,7 +79,6 @@ class Generate(Generating):
             by_line = source.unit == "line"
             tokenizer = learn_tokenizer(reading.tokenizer, sample, reading.vocab_size, by_line)
         corpora = _tokenized(sources, split, reading.share, tokenizer, folder, runtime)
-        _describe(source, reading, corpora, options, runtime)
         tokens = {name: corpus.targets for name, corpus in corpora.items()}
         summary = source.summary | {"tokens": tokens}
 
@@ -88,6 +87,7 @@ class Generate(Generating):
             return TrainingWindows(corpora["train"], length), valid
 
         if start:
+            _describe(source, reading, corpora, options, runtime)
             splits = windows_of(start.window)
             recipe = finetuning.plan_recipe(options, start, *splits, operations_left(), "loss")
             finetuning.note_coverage(recipe, len(splits[0]) / reading.share, options, runtime)
@@ -98,6 +98,7 @@ class Generate(Generating):
         config, budget = sizing.plan_model(
             options, len(tokenizer), corpora["train"], operations_left()
         )
+        _describe(source, reading, corpora, options, runtime)
         recipe = plan_recipe(options, config, budget, *windows_of(config.max_len))
         generation = _decoding(source, config.max_len)
         generation["suppress_tokens"] = bases.never_written(tokenizer)

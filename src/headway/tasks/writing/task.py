@@ -27,6 +27,7 @@ from headway.tasks.finetuning import Start
 from headway.tasks.recipe import given, plan_recipe
 from headway.tasks.supervised import Held, Supervised
 from headway.tasks.writing.framing import Framing
+from headway.text.spelling import unspellable
 from headway.text.tokenizer import Tokenizer
 
 _EXAMPLES_AT_ONCE = 4096
@@ -74,8 +75,6 @@ class Writing(Supervised):
                         if max(len(whole.ids) - 1, len(whole.source)) > window:
                             found = list(self.shortened(framing, example.text, target, window))
                             short += bool(found)
-                        if framing.tokenizer.unknown_id in target and framing.start_id is not None:
-                            found = []
                         lost += not found
                         yield from found
 
@@ -83,6 +82,8 @@ class Writing(Supervised):
 
     def encode(self, start: Start, examples: list[Example], runtime: Runtime) -> Lessons:
         framing = framing_of(start.tokenizer, start.info, start.generation)
+        if start.stored and start.tokenizer.unknown_id is not None:
+            examples = _spellable(examples, start.tokenizer, runtime)
         lessons, short, lost = self.lessons(framing, examples, start.window)
         if not len(lessons):
             raise DataError(f"No example fits in {start.window} tokens. Raise --context-length.")
@@ -91,10 +92,7 @@ class Writing(Supervised):
                 f"Examples of over {start.window} tokens, which are fitted to that: {short:,}."
             )
         if lost:
-            runtime.note(
-                f"Examples left out, as they have over {start.window} tokens or a character that "
-                f"the model cannot write: {lost:,}."
-            )
+            runtime.note(f"Examples left out, as they have over {start.window} tokens: {lost:,}.")
         if framing.end_id != start.tokenizer.end_id:
             start.generation["eos_token_id"] = [framing.end_id, start.tokenizer.end_id]
         self.decoding(start, lessons)
@@ -173,6 +171,15 @@ class Rewriting(Writing):
         decoded = _decoded(valid).examples
         scores = {"loss": bundle.info["metrics"]["validation"]["loss"], "examples": len(decoded)}
         return scores | self.scores_of(bundle, decoded, runtime)
+
+
+def _spellable(examples: list[Example], tokenizer: Tokenizer, runtime: Runtime) -> list[Example]:
+    """The others would teach the model to write its unknown token."""
+    missing = unspellable(tokenizer, {x for each in examples for x in "".join(each.answers)})
+    kept = [each for each in examples if all(map(missing.isdisjoint, each.answers))]
+    if lost := len(examples) - len(kept):
+        runtime.note(f"Examples left out, for a character that the base cannot write: {lost:,}.")
+    return kept
 
 
 def _decoded(valid: Held) -> Held:
