@@ -132,7 +132,7 @@ def test_questions_in_tables_and_lists(answerer):
     assert [x.answer for x in answerer.answer(["Which?"] * 2, "an bad wrong to")] == [
         "bad wrong"
     ] * 2
-    with pytest.raises(OptionError, match="needs a context"):
+    with pytest.raises(DataError, match="needs a context"):
         answerer.answer("Which?")
 
 

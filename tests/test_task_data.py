@@ -13,9 +13,10 @@ from seqeval.metrics.sequence_labeling import get_entities
 
 import headway
 from headway import DataError, OptionError
-from headway.data.entities import chunks
+from headway.data.entities import chunks, read_to_tag
+from headway.data.questions import read_asked
 from headway.data.split import hold_out
-from headway.options import LabelOptions
+from headway.options import DataOptions, LabelOptions
 from headway.tasks import task_named
 
 PAIRS = [
@@ -233,3 +234,87 @@ def test_chunks_are_those_of_seqeval(tags):
 def test_an_option_of_another_task_is_refused():
     with pytest.raises(OptionError, match="--context-column has no use in translate"):
         headway.check("translate", [{"a": "b"}], context_column="a")
+
+
+def test_columns_that_only_look_like_the_right_ones_are_passed_over():
+    rows = [
+        {"source": "wiki", "text": f"{a} {n}", "translation": f"{b} {n}"}
+        for a, b in PAIRS
+        for n in range(9)
+    ]
+    assert read("translate", rows).columns["text"] == ["text"]
+    rows = [
+        {"source": "wiki", "en-US": a, "de-DE": b, "Remarks": "Checked by " + a} for a, b in PAIRS
+    ]
+    assert pairs_of(read("translate", rows)) == PAIRS
+    assert pairs_of(read("translate", rows, source_lang="de")) == [pair[::-1] for pair in PAIRS]
+    with pytest.raises(DataError, match="is not in fr"):
+        read("translate", rows, target_lang="fr")
+    for other in "Reference", "model_summary":
+        rows = [{other: "Not this.", "Text": "A long text.", "Summary": "Short."}]
+        assert pairs_of(read("summarize", rows)) == [("A long text.", "Short.")]
+
+
+def test_generate_keeps_every_part_of_a_prompt_and_the_column_that_a_model_learned():
+    rows = [{"system": "Be brief.", "question": "Who?", "context": "Ada.", "answer": "Ada"}]
+    assert pairs_of(read("generate", rows)) == [("Be brief.\nWho?\nAda.", "Ada")]
+    like = read("generate", rows, text="question").summary
+    assert task_named("generate").read(rows, LabelOptions(), like).summary == like
+
+
+def test_lists_as_pandas_writes_them_after_parquet():
+    rows = {"tokens": [WORDS, ["it's", 'a "b"']], "ner_tags": [TAGS, ["O", "B-X"]]}
+    asked = {"question": ["Who?"], "context": ["Ann met Ann."]}
+    asked["answers"] = [{"text": ["Ann", "met"], "answer_start": [8, 4]}]
+    for task, columns in ("tag", rows), ("answer", asked):
+        pandas.DataFrame(columns).to_parquet("t.parquet")
+        pandas.read_parquet("t.parquet").to_csv("t.csv")
+        assert read(task, "t.csv").examples == read(task, columns).examples
+    assert read("answer", "t.csv").examples[0].answers == [["Ann", 8], ["met", 4]]
+
+
+@pytest.mark.parametrize("heading", ["sentence_id", "id"])
+def test_a_column_may_number_the_sentences(heading):
+    rows = [
+        [f"s{n}", f"d{n // 2}", *pair] for n in range(4) for pair in zip(WORDS, TAGS, strict=True)
+    ]
+    name = "t.tsv" if heading != "id" else "t.csv"
+    table(
+        name,
+        [["Words"], [heading, "doc", "word", "tag"], *rows[:3], [], *rows[3:], []],
+        delimiter="," if heading == "id" else "\t",
+    )
+    assert read("tag", name, group=heading).examples == [(TEXT, SPANS, "")] * 4
+    assert read("tag", name, group="doc").groups == ["d0", "d0", "d1", "d1"]
+
+
+def test_the_columns_of_conll_can_be_chosen():
+    name = lines("t.conll", ["1 John NNP B-NP B-PER", "2 runs VBZ B-VP O"])
+    assert read("tag", name).examples == [("John runs", [[0, 4, "PER"]], "")]
+    assert read("tag", name, text=3, target=4).examples[0][:2] == (
+        "NNP VBZ",
+        [[0, 3, "NP"], [4, 7, "VP"]],
+    )
+
+
+def test_offsets_hold_in_cells_with_windows_line_ends():
+    text = "Hi,\r\nall\r\nAnna Lee went home"
+    for start in 10, 8:
+        name = table(
+            "t.csv", [["text", "entities"], [text, json.dumps([[start, start + 8, "PER"]])]]
+        )
+        assert read("tag", name).examples[0].answers == [[8, 16, "PER"]]
+    table(name, [["question", "context"], ["a\nb", text], [], ["c", text]])
+    assert read_asked(name, DataOptions(), {}, None).pairs == [text, "", text]
+
+
+def test_inputs_to_answer_and_to_tag():
+    asked = read_asked([{"text": "Who?", "pair": "Ann."}], DataOptions(), {}, None)
+    assert (asked.texts, asked.pairs) == (["Who?"], ["Ann."])
+    with pytest.raises(DataError, match="needs a context"):
+        read_asked(
+            lines("q.txt", ["In 1990,who signed?", "In 1991,who paid?"]), DataOptions(), {}, None
+        )
+    like = {"columns": {"text": ["tokens"]}}
+    assert read_to_tag([{"tokens": WORDS}], DataOptions(), like).texts == [TEXT]
+    assert read_to_tag([{"tokens": WORDS, "text": "Raw."}], DataOptions(), like).texts == ["Raw."]

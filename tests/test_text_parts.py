@@ -19,7 +19,7 @@ from headway.tasks.writing.complete import _in_windows
 from headway.tasks.writing.metrics import ROUGES, bleu_and_chrf, rouge
 from headway.text.chat import Chat
 from headway.text.passages import overlapping, read_passages
-from headway.text.sentences import joined_lines, rewrap, sentences, woven
+from headway.text.sentences import is_wrapped, joined_lines, rewrap, sentences, woven
 from headway.text.spelling import unspellable, with_characters
 from headway.text.tokenizer import Tokenizer
 
@@ -63,15 +63,34 @@ def test_no_character_is_lost_between_sentences(text):
     assert "".join(woven(*sentences(text)).split()) == "".join(text.split())
 
 
-def test_only_lines_that_are_surely_wrapped_are_joined():
+@pytest.mark.parametrize(
+    "parts",
+    [
+        ['"Hello.', "How are you?", 'I am fine."', '(Is it 5" long?', "Yes.)", "«Bon.", "Oui.»"],
+        ['"Stop!" he said.', "Open Report.PDF at www.Example.Com today.", "It's done."],
+        ["buy milk\n", "walk the dog\n", "call mum"],
+    ],
+)
+def test_sentences_end_inside_quotes_and_not_inside_names(parts):
+    found, gaps = sentences(text := " ".join(parts))
+    assert found == [part.strip() for part in parts] and woven(found, gaps) == text
+    assert sentences("Er kam am 3. Mai.", "deu")[0] == ["Er kam am 3. Mai."]
+
+
+def test_a_wrapped_file_is_told_from_one_with_an_example_a_line():
     wrapped = textwrap.wrap(" ".join(PARAGRAPH), 40)
-    assert list(joined_lines([*wrapped, "", "Alone."], surely=True)) == [wrapped, [""], ["Alone."]]
+    assert list(joined_lines([*wrapped, "", "Alone."])) == [wrapped, [""], ["Alone."]]
+    german = ["Der Ausschuss beriet am Montag über die neue", "Brücke und stimmte zu.[1]"]
+    chinese = ["委员会星期一上午开会讨论新的", "大桥，并且同意为它提供所需的", "资金。"]
+    for lines in wrapped, german, chinese:
+        assert is_wrapped(lines) and list(joined_lines(lines)) == [lines]
     for apart in (
         PARAGRAPH,
-        [x.lower()[:-1] for x in PARAGRAPH],
+        [x.lower()[:-1] for x in PARAGRAPH[::-1]],
         ["a dog", "a cat sleeps all day long."],
     ):
-        assert list(joined_lines(apart, surely=True)) == [[line] for line in apart]
+        assert not is_wrapped(apart)
+    assert rewrap("Geschwindigkeit.", 2) == ["Geschwindigkeit.", ""]
     lines = rewrap(" ".join(PARAGRAPH), 4)
     assert " ".join(lines) == " ".join(PARAGRAPH) and min(map(len, lines)) > 25
 

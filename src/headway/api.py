@@ -121,7 +121,7 @@ class Model:
         return Prompter(self._bundle, usage, self._runtime, inputs.texts).stream()
 
     def _use(self, task: str, text: Any, options: dict[str, Any]) -> Any:
-        if not _is_one(text):
+        if not (_is_one(text) or (task == "generate" and _is_chat(text))):
             return list(self._each(task, text, options))
         (result,) = self._each(task, [text], options)
         if result.error:
@@ -236,12 +236,15 @@ def _parted(task: str, options: dict[str, Any], *groups: type[Options]) -> list[
 
 def _is_one(text: object) -> bool:
     if isinstance(text, Mapping):  # a dict of lists is a table
-        return any(isinstance(value, str) for value in text.values()) or "messages" in text
-    if (
-        isinstance(text, list | tuple) and text and isinstance(text[0], Mapping)
-    ):  # a chat's messages
-        return {"role", "content"} <= text[0].keys()
+        return any(isinstance(value, str) for value in text.values())
     return isinstance(text, str)
+
+
+def _is_chat(text: object) -> bool:
+    if isinstance(text, Mapping):
+        return "messages" in text
+    first = text[0] if isinstance(text, list | tuple) and text else None
+    return isinstance(first, Mapping) and bool(first.keys() & {"role", "from"})
 
 
 def load(

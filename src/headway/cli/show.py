@@ -86,10 +86,10 @@ def check(report: dict[str, Any]) -> str:
     facts |= {name: len(found) for name, found in lists.items() if name in report}
     lines = [f"{name:16}{_fact(value)}" for name, value in facts.items() if value != {}]
     if labels := report.get("labels"):
-        rows = [
-            [name, count, f"{count / report['examples']:.1%}"] for name, count in labels.items()
-        ]
-        lines += ["", *table([["label", "examples", "share"], *rows])]
+        tags = "kind" not in report  # a text may have many entities
+        total = sum(labels.values()) if tags else report["examples"]
+        rows = [[name, count, f"{count / total:.1%}"] for name, count in labels.items()]
+        lines += ["", *table([["label", "entities" if tags else "examples", "share"], *rows])]
     lines += [""] * any(lists.values())
     for each in lists["skipped"]:
         lines.append(f"Row {each['row']} is skipped: {visible(each['reason'])}.")

@@ -18,6 +18,9 @@ MAX_CELLS = 200_000_000
 _NUMBER = r"[-+−]?(?:(?:\d+|[1-9]\d{0,2}(?:[G '\xa0\u202f]\d{3})+)(?:D\d*)?|D\d+)(?:[eE][-+]?\d+)?"
 _WITH_POINT = re.compile(_NUMBER.replace("G", ",").replace("D", r"\."), re.ASCII)
 _WITH_COMMA = re.compile(_NUMBER.replace("G", ".").replace("D", ","), re.ASCII)
+_PRINTED = re.compile(
+    r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[\d\]})])(\s+(?=['"\d\[{a]))?|array|,\s*dtype=[^)]*"""
+)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -77,6 +80,11 @@ def cell_text(cell: Any) -> str:
     return repr(cell).removesuffix(".0") if isinstance(cell, float) else str(cell)
 
 
+def _as_literal(found: re.Match[str]) -> str:
+    """pandas writes lists as Python prints them, and arrays as NumPy does, without commas."""
+    return found[1] + "," * bool(found[2]) if found[1] else ""
+
+
 def _structure(cell: Any) -> Any:
     if not isinstance(cell, str):
         return jsonable(cell)
@@ -84,7 +92,7 @@ def _structure(cell: Any) -> Any:
         with suppress(ValueError, RecursionError):
             return json.loads(text)
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return jsonable(ast.literal_eval(text))  # as pandas writes them
+            return jsonable(ast.literal_eval(_PRINTED.sub(_as_literal, text)))
     return cell
 
 
@@ -128,6 +136,11 @@ def read_numbers(texts: Collection[str]) -> tuple[dict[str, float], list[str]]:
         for text in points | commas
     }
     return {text: value for text, value in values.items() if math.isfinite(value)}, doubtful
+
+
+def without_returns(text: str, offset: int) -> int:
+    """For an offset that was counted when the text's lines ended in two characters, as in a CSV."""
+    return offset - text[:offset].replace("\n", "\r\n").count("\r\n", 0, offset)
 
 
 def shown(text: str) -> str:

@@ -3,9 +3,9 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,17 +80,18 @@ class Dataset:
     @cached_property
     def digest(self) -> str:
         digest = hashlib.sha256(json.dumps(self.groups).encode())
-        for example in self.examples:
-            digest.update(json.dumps(example).encode())
+        for part in compact(self.examples):
+            digest.update(json.dumps(part).encode())
         return digest.hexdigest()
 
     @cached_property
     def originals(self) -> np.ndarray:
         """For each example, the first that shares its context or, without one, its text."""
-        return firsts_of(text_key(each.context or str(each.text)) for each in self.examples)
+        return firsts_of(map(cache(text_key), (x.context or str(x.text) for x in self.examples)))
 
     def report(self) -> dict[str, Any]:
-        words = [len(f"{each.text} {each.context}".split()) for each in self.examples]
+        in_context = cache(lambda context: len(context.split()))
+        words = [len(str(x.text).split()) + in_context(x.context) for x in self.examples]
         distinct = {(text_key(str(each.text)), each.context) for each in self.examples}
         return {
             **{"labels": {}} | self.summary,
@@ -98,6 +99,18 @@ class Dataset:
             "lengths": length_summary(np.array(words)),
             "duplicates": len(self.examples) - len(distinct),
         }
+
+
+def compact(examples: list[Example]) -> Iterator[list[Any]]:
+    """For JSON. A context that came before is the number of the example that had it."""
+    firsts: dict[str, int] = {}
+    for number, (text, answers, context) in enumerate(examples):
+        first = firsts.setdefault(context, number)
+        yield [text, answers, context if first == number else first]
+
+
+def expanded(rows: list[list[Any]]) -> list[Example]:
+    return [Example(a, b, c if isinstance(c, str) else rows[c][2]) for a, b, c in rows]
 
 
 def text_key(text: str) -> str:
@@ -133,14 +146,15 @@ def read_with_target(
             raise DataError(f"--target {target} is neither a file nor a column of {table.name}.")
         return table, locate(table, target, "--target"), False
 
-    answers = read_table(target, DataOptions(format="text", encoding=options.encoding))
+    unit = options.unit if table.is_plain else None
+    answers = read_table(target, DataOptions(format="text", encoding=options.encoding, unit=unit))
     for longer, shorter in ((table, answers), (answers, table)):
         while len(longer.rows) > len(shorter.rows) and is_empty(longer.rows[-1]):
             longer.rows.pop()
     if len(table.rows) != len(answers.rows):
-        unit = "line" if table.is_plain else "row"
+        row = "line" if table.is_plain else "row"
         raise DataError(
-            f"{table.name} has {len(table.rows):,} {unit}s and {answers.name} has "
+            f"{table.name} has {len(table.rows):,} {row}s and {answers.name} has "
             f"{len(answers.rows):,} lines. They must match one for one."
         )
     rows = [(*row, *answer) for row, answer in zip(table.rows, answers.rows, strict=True)]

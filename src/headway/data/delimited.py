@@ -3,7 +3,7 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from itertools import islice
 from typing import Any
 
@@ -17,8 +17,14 @@ _NO_SEPARATOR = "\x1f"  # for a single column
 
 
 def read_delimited(
-    name: str, lines: list[str], tabs: bool, names: Collection[str], no_header: bool
+    name: str,
+    lines: list[str],
+    tabs: bool,
+    names: Collection[str],
+    no_header: bool,
+    endings: list[str] | None = None,
 ) -> Table:
+    """With the file's `endings`, line breaks inside cells are given back as they were."""
     declared = re.fullmatch(r'"?sep=(.)"?\s*', lines[0]) if lines else None
     lines = lines[1:] if declared else lines  # a spreadsheet does not show this line either
     limit = csv.field_size_limit(MAX_CELL)
@@ -31,6 +37,8 @@ def read_delimited(
     if separator in ("\t", _NO_SEPARATOR) and _quotes_nothing(lines, rows, separator, strays):
         rows, faults, strays = [_split(line, separator) for line in lines], {}, []
     spanning = separator == _NO_SEPARATOR and len(rows) < len(lines)
+    if endings and len(rows) < len(lines):
+        rows = list(_with_endings(rows, iter(endings[bool(declared) :])))
     table = from_grid(name, rows, None if no_header else names, faults, separator)
     if strays := [place for place in strays if place not in faults]:
         table.notes.append(
@@ -40,6 +48,12 @@ def read_delimited(
     if spanning:  # nothing tells such a text from several lines between two stray quotes
         table.notes.append("Quoted texts span lines. For one text a line, pass --format text.")
     return table
+
+
+def _with_endings(rows: list[Any], endings: Iterator[str]) -> Iterator[tuple[str, ...]]:
+    for row in rows:
+        yield tuple(re.sub("\n", lambda _: next(endings, "\n"), cell) for cell in row)
+        next(endings, None)
 
 
 def _quotes_nothing(lines: list[str], rows: list[Any], separator: str, strays: list[int]) -> bool:

@@ -4,22 +4,26 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
 
-from headway.data.cells import Table, cell_text, is_unicode, shown
-from headway.data.columns import Columns, Finder, only
+from headway.data.cells import Table, cell_text, is_unicode, shown, without_returns
+from headway.data.columns import Columns, Finder, name_key, only, remembered
 from headway.data.dataset import Dataset, Example, group_column, read_with_target
 from headway.data.files import Source, TextFile, is_folder
+from headway.data.grid import TITLE_ROWS
+from headway.data.inputs import Inputs, inputs_of, single
 from headway.data.labels import label_key
-from headway.data.table import encoding_notes, format_of, is_table
+from headway.data.table import encoding_notes, format_of, is_table, read_table
 from headway.errors import DataError
-from headway.options import Data, LabelOptions
+from headway.options import Data, DataOptions, LabelOptions
 
 _TEXTS = "text", "tokens", "words", "word", "token", "sentence", "content"
 _TARGETS = "entities", "spans", "ner tags", "ner", "tags", "tag", "labels", "label", "annotations"
-_SENTENCES = "sentence id", "sentence", "sent id", "sentence idx", "sentence number"
+_SENTENCES = "sentence id", "sentence", "sent id", "sentence idx", "sentence number", "sentence no"
 _TAG = re.compile(r"([BIESLU])[-_](.+)", re.IGNORECASE)
+_LONGEST_SENTENCE = 100  # words
 _OUTSIDE = "O", "o"
 
 
@@ -47,6 +51,11 @@ def split_tag(tag: str) -> tuple[str, str | None]:
 def read_entities(data: Data, options: LabelOptions, like: dict[str, Any]) -> Dataset:
     """Each answer is a start, an end and a label."""
     table, target = _read(data, options, like)
+    if table.is_plain and table.header == [
+        "tokens",
+        "tags",
+    ]:  # of CoNLL, whose columns have been chosen
+        options = replace(options, text=["tokens"])
     finder = Finder(table, like, target, group := group_column(table, options))
     text = finder.given(options.text or [], "--text") or finder.remembered("text")
     targets = [target] if target is not None else finder.remembered("target")
@@ -59,8 +68,8 @@ def read_entities(data: Data, options: LabelOptions, like: dict[str, Any]) -> Da
     columns = Columns(text, None, targets[0])
     names = columns.names(table)
     if by_word or _holds_single_tags(table.column(targets[0])[:1000]):
-        table = _by_sentence(table, text[0], targets[0], finder.named(*_SENTENCES))
-        columns, group = Columns([0], None, 1), None
+        table = _by_sentence(table, text[0], targets[0], group)
+        columns, group = Columns([0], None, 1), None if group is None else 2
     texts, _, faults = columns.read(table)
     words, cells = table.structures(columns.text[0]), table.structures(columns.target or 0)
 
@@ -73,57 +82,81 @@ def read_entities(data: Data, options: LabelOptions, like: dict[str, Any]) -> Da
             raise DataError("its entities are not a list of spans or of tags")
         if not texts[place].strip() or tokens == []:
             raise DataError("the text is blank")
-        if _are_tags(cell):
+        if _are_tags(cell) or (isinstance(tokens, list) and listed):
             return _of_words(tokens if isinstance(tokens, list) else texts[place].split(), cell)
-        return Example(texts[place], _checked([_span(item, texts[place]) for item in cell]))
+        return Example(texts[place], _checked(_spans(cell, texts[place])))
 
     found = Dataset.of(table, example_at, faults, names, group)
     found.facts["labels"] = _merge_spellings(found.examples)
     return found
 
 
+def read_to_tag(data: Data, options: DataOptions, like: dict[str, Any]) -> Inputs:
+    """Raw text where there is some. A list of words is joined by spaces, as in training."""
+    table = read_table(data, options, remembered(like), exact=True)
+    raw = like if (like.get("columns") or {}).get("text") != ["tokens"] else {}
+    inputs = inputs_of(table, options, single(raw), ["text", "tokens", "words"])
+    for index in Finder(table, None).named(*inputs.columns["text"][:1]):
+        if name_key(table.header[index]) in ("tokens", "words"):
+            for row, cell in enumerate(table.structures(index)):
+                if isinstance(cell, list):
+                    inputs.texts[row] = " ".join(map(cell_text, cell))
+    return inputs
+
+
 def _read(data: Data, options: LabelOptions, like: dict[str, Any]) -> tuple[Table, int | None]:
-    if isinstance(data, str | os.PathLike) and not is_folder(data) and not options.target:
-        tabs = (options.format or format_of(data)) == "tsv" and not options.text
-        if tabs or not is_table(data, options):
-            file = TextFile(Source(data), options.encoding)
-            if table := _read_conll(file):
+    chosen: list[Any] = [*options.text, options.target] if options.text else [None, options.target]
+    by_place = len(chosen) == 2 and all(x is None or str(x).isdecimal() for x in chosen)
+    if isinstance(data, str | os.PathLike) and not is_folder(data) and by_place:
+        tabs = (options.format or format_of(data)) == "tsv"
+        if tabs or not is_table(data, DataOptions(format=options.format)):
+            file = TextFile(source := Source(data), options.encoding)
+            lines = file.lines()
+            # Where a column numbers the sentences, blank lines mean nothing.
+            headed = any(_is_heading(line.split("\t")) for line in lines[:TITLE_ROWS])
+            word, tag = (None if x is None else int(x) - 1 for x in chosen)
+            if not headed and (table := _read_conll(file, lines, word, tag)):
                 return table, 1
-            if not tabs:
+            if not (tabs or headed) or source.held is not None:
                 raise DataError(
                     f"{file.name} is not CoNLL, which has a word and its tag (such as B-PER or O) "
-                    "on each line. For a table, pass its --format."
+                    "on each line. For a table, pass its --format, and --text by name."
                 )
     return read_with_target(data, options, like, [*_TEXTS, *_TARGETS])[:2]
 
 
-def _read_conll(file: TextFile) -> Table | None:
+def _is_heading(cells: list[str]) -> bool:
+    keys = set(map(name_key, cells))
+    return bool(keys.intersection(_SENTENCES) and keys.intersection(_TARGETS))
+
+
+def _read_conll(
+    file: TextFile, lines: list[str], word: int | None, tag: int | None
+) -> Table | None:
     """A row for each sentence, numbered by its first line."""
-    lines = file.lines()
     tabs = 2 * sum("\t" in line for line in lines) > sum(bool(line.strip()) for line in lines)
     rows = [[x.strip() for x in line.strip().split("\t" if tabs else None)] for line in lines]
     sample = [row for row in rows[:5000] if len(row) > 1]
     width = Counter(map(len, sample)).most_common(1)[0][0] if sample else 0
     sample = [row for row in sample if len(row) == width]
     tagged = [i for i in range(1, width) if _holds_single_tags([row[i] for row in sample])]
-    if not tagged or (
-        all(map(any, rows)) and any(name in _SENTENCES for name in map(_key, rows[0]))
-    ):
+    if not tagged or max(word or 0, tag or 0) >= width or -1 in (word, tag):
         return None
-    # The word comes first, unless the lines are numbered. Of several columns of tags, CoNLL-2003
-    # has the entities last, and GermEval, whose lines are numbered, has nested ones last.
     numbered = width > 2 and sum(row[0].isdecimal() for row in sample) > 0.9 * len(sample)
-    word, tag = (1, tagged[0]) if numbered else (0, tagged[-1])
-    table = Table(
-        file.name, ["tokens", "tags"], [], numbers := list[int](), notes=encoding_notes([file])
-    )
+    word, notes = int(numbered) if word is None else word, encoding_notes([file])
+    if tag is None:  # CoNLL-2003 has phrases before its entities, and GermEval nested ones after
+        tag = next((i for i in tagged if not {"B-NP", "I-NP"} & {x[i] for x in sample}), tagged[-1])
+        if tagged[1:]:
+            notes.append(f"The tags are read from column {tag + 1}. For another, pass --target N.")
+    table = Table(file.name, ["tokens", "tags"], [], numbers := list[int](), notes=notes)
+    table.is_plain = True
     in_sentence = False
     for number, row in enumerate(rows, 1):
         if not any(row) or row[0] == "-DOCSTART-":
             in_sentence = False
             continue
-        whole = len(row) > tag and (len(row) == width or _is_tag(row[tag]))
-        aside = row[0].startswith("#") or (whole and _key(row[tag]) in _TARGETS)
+        whole = len(row) > max(word, tag) and (len(row) == width or _is_tag(row[tag]))
+        aside = row[0].startswith("#") or (whole and name_key(row[tag]) in _TARGETS)
         if aside and not in_sentence and not (whole and _is_tag(row[tag])):
             continue  # a comment, or a header
         if not in_sentence:
@@ -135,10 +168,6 @@ def _read_conll(file: TextFile) -> Table | None:
         table.rows[-1][0].append(row[word] if whole else row[0])
         table.rows[-1][1].append(row[tag] if whole else "O")
     return table
-
-
-def _key(name: str) -> str:
-    return " ".join(re.findall("[a-z]+", name.lower()))
 
 
 def _is_tag(cell: str) -> bool:
@@ -154,10 +183,17 @@ def _holds_single_tags(cells: list[str]) -> bool:
     return 2 * sum(_is_tag(cell) and " " not in cell for cell in filled) > len(filled)
 
 
-def _by_sentence(table: Table, word: int, tag: int, sentence: list[int]) -> Table:
+def _by_sentence(table: Table, word: int, tag: int, group: int | None) -> Table:
     """From a row for each word. A sentence ends at an empty row, or where its number changes."""
-    found = Table(table.name, ["tokens", "tags"], [], numbers := list[int](), notes=table.notes)
-    keys = table.column(sentence[0]) if sentence else [""] * len(table.rows)
+    found = Table(
+        table.name, ["tokens", "tags", "group"], [], numbers := list[int](), notes=table.notes
+    )
+    blank, finder = [""] * len(table.rows), Finder(table, None, word, tag)
+    sentence = finder.named(*_SENTENCES) or [
+        i for i in finder.named("id") if _in_runs(table.column(i))
+    ]
+    keys = table.column(sentence[0]) if sentence else blank
+    groups = blank if group is None else table.column(group)
     current = None
     for place, (key, *cells) in enumerate(
         zip(keys, table.column(word), table.column(tag), strict=True)
@@ -166,14 +202,20 @@ def _by_sentence(table: Table, word: int, tag: int, sentence: list[int]) -> Tabl
             current = current if sentence else None
             continue
         if current is None or key not in ("", current):
-            found.rows.append(([], []))
+            found.rows.append(([], [], groups[place]))
             numbers.append(table.numbers[place])
             current = key
         if place in table.faults or not all(map(str.strip, cells)):
             found.faults[len(numbers) - 1] = f"row {table.numbers[place]} is not a word and its tag"
-        for column, cell in zip(found.rows[-1], cells, strict=True):
+        for column, cell in zip(found.rows[-1][:2], cells, strict=True):
             column.append(cell.strip())
+    if len(found.rows) == 1 and len(table.rows) > _LONGEST_SENTENCE:
+        found.notes.append("No empty row or sentence column parts the words, so they are one text.")
     return found
+
+
+def _in_runs(cells: list[str]) -> bool:
+    return 2 * sum(a == b for a, b in pairwise(cells)) > len(cells)
 
 
 def _of_words(tokens: list[Any], tags: list[Any]) -> Example:
@@ -181,13 +223,31 @@ def _of_words(tokens: list[Any], tags: list[Any]) -> Example:
     if len(words) != len(tags):
         raise DataError(f"it has {len(words)} words and {len(tags)} tags")
     if any(tag.isdecimal() or not tag for tag in tags):
-        raise DataError("its tags are numbers or blank, and not names such as O and B-PER")
+        raise DataError("its tags are numbers or blank; replace them by names, such as B-PER")
     starts = [0, *accumulate(len(word) + 1 for word in words)]
     spans = [[starts[first], starts[after] - 1, label] for first, after, label in chunks(tags)]
     return Example(" ".join(words), _checked(spans))
 
 
-def _span(item: Any, text: str) -> list[Any]:
+def _spans(items: list[Any], text: str) -> list[list[Any]]:
+    """As given or, if only then they fall on whole words, as counted with Windows' line ends."""
+
+    def whole(spans: list[list[Any]]) -> int:
+        edges = (text[max(0, at - 1) : at + 1] for span in spans for at in span[:2])
+        return -sum(len(edge) == 2 and edge.isalnum() for edge in edges)
+
+    readings, faults = [], []
+    for returns in [False, True][: 1 + ("\n" in text and "\r" not in text)]:
+        try:
+            readings.append([_span(item, text, returns) for item in items])
+        except DataError as error:
+            faults.append(error)
+    if not readings:
+        raise faults[0]
+    return max(readings, key=whole)
+
+
+def _span(item: Any, text: str, returns: bool) -> list[Any]:
     quoted = None
     if isinstance(item, dict):
         fields = {key.lower().removesuffix("_offset"): value for key, value in item.items()}
@@ -203,6 +263,8 @@ def _span(item: Any, text: str) -> list[Any]:
     if not all(re.fullmatch("[0-9]{1,9}", cell_text(place)) for place in item[:2]):
         raise DataError("a span's start and end must be whole numbers")
     start, end = (int(cell_text(place)) for place in item[:2])
+    if returns:
+        start, end = without_returns(text, start), without_returns(text, end)
     if not (there := text[start:end]).strip() or end > len(text):
         raise DataError(f"the span from {start} to {end} is empty or lies outside the text")
     if isinstance(quoted, str) and quoted.strip() != there.strip():

@@ -30,21 +30,16 @@ class Inputs:
         return [row for row in range(len(self.texts)) if row not in faults]
 
 
-def read_inputs(
-    data: Data,
-    options: DataOptions,
-    like: dict[str, Any] | None = None,
-    names: Sequence[str] = (),
-) -> Inputs:
-    """`like` is the summary of the model's training data; `names` are usual for the text."""
+def read_inputs(data: Data, options: DataOptions, like: dict[str, Any] | None = None) -> Inputs:
+    """`like` is the summary of the model's training data."""
     paired = bool(((like or {}).get("columns") or {}).get("pair"))
-    table = read_table(data, options, [*remembered(like), *names], columns_needed=paired)
-    return inputs_of(table, options, like, names)
+    return inputs_of(read_table(data, options, remembered(like), paired), options, like)
 
 
 def inputs_of(
     table: Table, options: DataOptions, like: dict[str, Any] | None, names: Sequence[str] = ()
 ) -> Inputs:
+    """`names` are usual for the text's column."""
     finder = Finder(table, like)
     if not options.text and not finder.remembered("text") and (usual := finder.named(*names)):
         options = replace(options, text=[table.name_of(usual[0])])
@@ -53,8 +48,8 @@ def inputs_of(
 
 
 def single(like: dict[str, Any]) -> dict[str, Any]:
-    """For a model that reads no pairs, even where it remembers no columns."""
-    return {"columns": {"pair": None}} | like
+    """For a task that reads no pairs, whatever columns the model remembers."""
+    return like | {"columns": (like.get("columns") or {}) | {"pair": None}}
 
 
 def parts_of(items: Any, like: dict[str, Any] | None) -> tuple[list[str], list[str] | None]:

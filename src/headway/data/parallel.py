@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from headway.data.cells import MAX_CELL, Table, cell_text, is_unicode, shown
-from headway.data.columns import Columns, Finder, name_key, only
+from headway.data.columns import Columns, Finder, matches, name_key, only
 from headway.data.dataset import Dataset, Example, group_column, read_with_target
 from headway.data.inputs import blank_faults
 from headway.errors import DataError
@@ -17,8 +17,17 @@ from headway.text.language import CODES, language_code
 SOURCES = "source", "src", "source text", "original", "input", "input text", "text", "sentence"
 _TRANSLATIONS = "target", "tgt", "trg", "target text", "translation", "translated", "output"
 DOCUMENTS = "document", "article", "dialogue", "dialog", "text", "body", "content", *SOURCES
-_SUMMARY = re.compile(r"(.* )?(summary|summaries|highlights|references?)( \d+)?")
-_OTHER_SUMMARIES = "abstract", "tldr", "target", "output"
+_SUMMARIES = (
+    "summary",
+    "summaries",
+    "highlights",
+    "abstract",
+    "tldr",
+    "target",
+    "output",
+    "reference",
+    "references",
+)
 _PROMPTS = {
     "prompt": ("completion", "response", "output", "answer"),
     "instruction": ("output", "response"),
@@ -40,7 +49,13 @@ def read_translations(data: Data, options: LabelOptions, like: dict[str, Any]) -
     known = like.get("languages") or (None, None)
     text = text or finder.remembered("text") or in_language(finder, known[0])
     targets = targets or finder.remembered("target") or in_language(finder, known[1])
-    text, targets = text or finder.named(*SOURCES), targets or finder.named(*_TRANSLATIONS)
+    filled = finder.filled()
+    named = [index for index in filled if _code_in(table.header[index])]
+    if named and len(named) == (not text) + (not targets):
+        text, targets = text or finder.take(named[:1]), targets or finder.take(named[-1:])
+    # A column called "source" may only say where each row is from.
+    sources = [x for x in SOURCES if filled.keys() & matches(table, x)] or SOURCES
+    text, targets = text or finder.named(*sources), targets or finder.named(*_TRANSLATIONS)
     regular = len(table.faults) < len(table.rows) / 20  # else it is plain text with commas in it
     if not text and not targets and regular and len(both := list(finder.filled())) == 2:
         text, targets = finder.take(both[:1]), finder.take(both[1:])
@@ -51,8 +66,13 @@ def read_translations(data: Data, options: LabelOptions, like: dict[str, Any]) -
     found = _paired(table, text, targets, aligned, group)
 
     def language(given: str | None, column: int, file: Any) -> str | None:
-        names = [table.header[column], *_endings(file)]
-        return (given and language_code(given)) or next(filter(None, map(_code_in, names)), None)
+        heading = _code_in(table.header[column])
+        if given and heading not in (None, language_code(given)):
+            raise DataError(
+                f"Column {shown(table.header[column])} is not in {given}. Check the languages."
+            )
+        endings = filter(None, map(_code_in, _endings(file)))
+        return language_code(given) if given else heading or next(endings, None)
 
     found.facts["languages"] = [
         language(options.source_lang, text[0], aligned and data),
@@ -69,7 +89,8 @@ def in_language(finder: Finder, language: str | None) -> list[int]:
 
 def _code_in(name: str) -> str | None:
     words = [word for word in name_key(name).split() if word not in ("text", "sentence")]
-    return CODES.get(words[0]) if len(words) == 1 and words[0] != "id" else None
+    regional = re.fullmatch("[a-z]{2}[-_][A-Z]{2}", name.strip())
+    return CODES.get(words[0]) if (len(words) == 1 or regional) and words[0] != "id" else None
 
 
 def _endings(file: Any) -> list[str]:
@@ -96,13 +117,14 @@ def read_summaries(data: Data, options: LabelOptions, like: dict[str, Any]) -> D
     finder = Finder(table, like, target, group := group_column(table, options))
     text = finder.given(options.text or [], "--text") or finder.remembered("text")
     targets = [] if target is None else [target]
-    if target is None:
-        named = [name for name in table.header if _SUMMARY.fullmatch(name_key(name))]
-        targets = finder.remembered("target")
-        if not targets or table.header[targets[0]] in named:
-            targets += [index for name in named for index in finder.named(name)]
+    if target is None:  # one name, with its numbered siblings
+        keys = {name: re.sub(r" \d+$", "", name_key(name)) for name in table.header}
+        before = re.sub(r" \d+$", "", name_key(finder.before.get("target") or ""))
+        for stem in filter(None, [before * (not before.isdecimal()), *_SUMMARIES]):
+            siblings = (name for name, key in keys.items() if key == stem)
+            targets = targets or [index for name in siblings for index in finder.named(name)]
+        targets += finder.named("other summaries")
     text = text or finder.named(*DOCUMENTS)
-    targets = targets or finder.named(*_OTHER_SUMMARIES)
     if not text:
         lengths = finder.filled()
         longest = [index for index in lengths if 1.5 * lengths[index] > max(lengths.values())]
@@ -119,10 +141,14 @@ def read_prompts(
     text = finder.given(options.text or [], "--text")
     targets = [] if target is None else [target]
     if not targets:
-        chats = text or finder.named(*CHATS)
+        if like.get("unit") in ("line", "file") and Finder(table, like).remembered("text"):
+            return None
+        plain = Finder(table, None).named("text")
+        others = (i for i in range(len(table.header)) if not plain and holds_chats(table, i))
+        chats = text or finder.named(*CHATS) or list(others)
         if len(chats) == 1 and holds_chats(table, chats[0]):
             return _chats(table, chats, group)
-        if text or Finder(table, None).named("text"):
+        if text or plain:
             return None
         if targets := finder.remembered("target"):
             text = finder.remembered("text")
@@ -130,8 +156,7 @@ def read_prompts(
         trial = Finder(table, None, *finder.taken)
         first, second = trial.named(prompt), targets or trial.named(*completions)
         if first and second and not text:
-            more = trial.named("input", "context") if prompt == "instruction" else []
-            text, targets = first + more, second
+            text, targets = trial.named("system") + first + trial.named("input", "context"), second
     if not targets:
         return None
     text = (
@@ -193,4 +218,6 @@ def _paired(
     names = columns.names(table)
     if targets[1:]:
         names["other_targets"] = list(map(table.name_of, targets[1:]))
+        listed = ", ".join(shown(table.name_of(index)) for index in targets)
+        table.notes.append(f"References are read from {listed}. For just one, pass --target.")
     return Dataset.of(table, example_at, blank_faults(texts, None) | faults, names, group)

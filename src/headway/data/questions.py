@@ -2,13 +2,14 @@
 
 import re
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
-from headway.data.cells import Table, cell_text, shown
+from headway.data.cells import Table, cell_text, shown, without_returns
 from headway.data.columns import Columns, Finder, only, remembered
 from headway.data.dataset import Dataset, Example, group_column, read_with_target
 from headway.data.inputs import Inputs, blank_faults, inputs_of, single
-from headway.data.table import read_table
+from headway.data.table import is_table, read_table
 from headway.errors import DataError
 from headway.options import Data, DataOptions, LabelOptions
 
@@ -25,7 +26,15 @@ def read_asked(
     data: Data, options: DataOptions, like: dict[str, Any], context: str | None
 ) -> Inputs:
     """Questions to answer, from the one `context` if there is one."""
-    table = read_table(data, options, [*_KNOWN, *remembered(like)], columns_needed=context is None)
+    table = read_table(data, options, [*_KNOWN, *remembered(like)], context is None, exact=True)
+    if context is None and (
+        len(table.header) < 2
+        or (not is_table(data, options) and (table.header_guessed or not table.has_header))
+    ):
+        raise DataError(
+            "A question needs a context. Pass --context or --context-file, or a table with a "
+            "column for each."
+        )
     if context is not None:
         inputs = inputs_of(table, options, single(like), _QUESTIONS)
         return replace(inputs, pairs=[context] * len(inputs.texts))
@@ -40,13 +49,16 @@ def read_questions(data: Data, options: LabelOptions, like: dict[str, Any] | Non
     if target is None:
         target = next(iter(finder.remembered("target") or finder.named(*_ANSWERS)), None)
     columns = _columns(finder, options)
-    starts = [table.column(index) for index in finder.named(*_STARTS)]
+    starts = [table.structures(index) for index in finder.named(*_STARTS)]
     impossible = [table.column(index) for index in finder.named("is impossible")]
     if target is None:
         target = only(table, list(finder.filled()), "the answer", "--target")
     questions, contexts, faults = columns.read(table)
     cells, typed = table.structures(target), table.column(target)
     assert contexts is not None
+    if all(cell is None for cell in cells):
+        raise DataError(f"{table.name} has no answers under {shown(table.name_of(target))}.")
+    astray, lowered = list[int](), cache(str.lower)
 
     def example_at(place: int) -> Example:
         question, context = questions[place].strip(), contexts[place]
@@ -57,12 +69,20 @@ def read_questions(data: Data, options: LabelOptions, like: dict[str, Any] | Non
         if impossible and impossible[0][place].strip().lower() in ("true", "1"):
             answers = []
         if like is None:
-            answers = _placed(answers, question, context)
+            placed = _placed(answers, question, context)
+            astray.append(len(answers) - len(placed))
+            return Example(question, placed, context)
+        astray.append(sum(text.strip().lower() not in lowered(context) for text, _ in answers))
         return Example(question, answers, context)
 
     names = _names(columns._replace(target=None if aligned else target), table)
     found = Dataset.of(table, example_at, blank_faults(questions, None) | faults, names, group)
     found.facts["unanswerable"] = count = sum(not each.answers for each in found.examples)
+    if any(astray):
+        fate = "left out" if like is None else "scored all the same"
+        found.notes.append(
+            f"Answers that are not in their place in the context, {fate}: {sum(astray):,}."
+        )
     if count:
         found.notes.append(f"Questions that count as having no answer: {count:,}.")
     return found
@@ -73,6 +93,8 @@ def _columns(finder: Finder, options: DataOptions) -> Columns:
     text = finder.given(options.text or [], "--text")
     context = finder.given([options.context_column], "--context-column")
     text = text or finder.remembered("text") or finder.named(*_QUESTIONS)
+    if not text and not context and (context := finder.named("pair")):
+        text = finder.named("text")
     context = context or finder.remembered("context") or finder.named(*_CONTEXTS)
     if not text:
         asking = [i for i in finder.filled() if _mostly_questions(table.column(i)[:1000])]
@@ -80,8 +102,7 @@ def _columns(finder: Finder, options: DataOptions) -> Columns:
     if not context:
         lengths = finder.filled()
         longest = [index for index in lengths if 2 * lengths[index] > max(lengths.values())]
-        way = "--context-column, or one --context or --context-file for all"
-        context = finder.take([only(table, longest, "the context", way)])
+        context = finder.take([only(table, longest, "the context", "--context-column")])
     return Columns(text, context[0], None)
 
 
@@ -94,18 +115,19 @@ def _names(columns: Columns, table: Table) -> dict[str, Any]:
     return {"text": names["text"], "context": names["pair"], "target": names["target"]}
 
 
-def _answers(cell: Any, start: str) -> list[list[Any]]:
+def _answers(cell: Any, start: Any) -> list[list[Any]]:
     """From a text, a list of texts, SQuAD's list of objects, or the hub's object of lists."""
     if isinstance(cell, dict) and isinstance(cell.get("text"), list):
-        starts = cell.get("answer_start") or [None] * len(cell["text"])
-        if not isinstance(starts, list) or len(starts) != len(cell["text"]):
-            raise DataError("its answers and their starts differ in number")
-        cell = [{"text": x, "start": at} for x, at in zip(cell["text"], starts, strict=True)]
+        cell, start = cell["text"], cell.get("answer_start")
     items = cell if isinstance(cell, list) else [cell]
+    starts = start if isinstance(start, list) else [start]
+    if not items or start in (None, "", []):
+        starts = [None] * len(items)
+    if len(starts) != len(items):
+        raise DataError("its answers and their starts differ in number")
     found = []
-    for item in items:
-        if not isinstance(item, dict):
-            item = {"text": item, "start": start if len(items) == 1 else None}
+    for item, start in zip(items, starts, strict=True):
+        item = item if isinstance(item, dict) else {"text": item, "start": start}
         if "text" not in item:
             raise DataError("an answer has no 'text'")
         at = cell_text(item.get("answer_start", item.get("start"))).strip().removesuffix(".0")
@@ -135,11 +157,11 @@ def _placed(answers: list[list[Any]], question: str, context: str) -> list[list[
 def _check(text: str, start: str, context: str) -> int:
     if not re.fullmatch("[0-9]{1,9}", start):
         raise DataError(f"the answer's start, {shown(start)}, is not a whole number")
-    # A CSV file's lines may have ended in two characters when its offsets were counted.
-    with_returns = int(start) - context.replace("\n", "\r\n").count("\r\n", 0, int(start))
-    for at in int(start), with_returns:
-        if context.startswith(text, at):
-            return at + len(text) - len(text.lstrip())
+    at = (
+        int(start) if context.startswith(text, int(start)) else without_returns(context, int(start))
+    )
+    if context.startswith(text, at):
+        return at + len(text) - len(text.lstrip())
     there = context[int(start) : int(start) + len(text)]
     raise DataError(f"at offset {start} the context has {shown(there)}, not {shown(text)}")
 

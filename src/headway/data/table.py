@@ -38,9 +38,17 @@ def is_table(data: Data, options: DataOptions) -> bool:
 
 
 def read_table(
-    data: Data, options: DataOptions, names: Iterable[str] = (), columns_needed: bool = False
+    data: Data,
+    options: DataOptions,
+    names: Iterable[str] = (),
+    columns_needed: bool = False,
+    usual_unit: str = "line",
+    exact: bool = False,
 ) -> Table:
-    """`names` help to find the header. With `columns_needed`, any file is taken for a table."""
+    """`names` help to find the header. With `columns_needed`, any file is taken for a table.
+
+    With `exact`, texts keep their own line ends, for results that point into them.
+    """
     given = [
         *names,
         *(options.text or []),
@@ -51,13 +59,13 @@ def read_table(
     if not isinstance(data, str | os.PathLike):
         table = records.from_memory("The data", data, None if options.no_header else known)
     elif is_folder(data):
-        table = _read_folder(data, options)
+        table = _read_folder(data, options, usual_unit, exact)
     elif is_table(data, options) or (columns_needed and options.format != "text"):
-        table = _read_file(Source(data), options, known)
+        table = _read_file(Source(data), options, known, exact)
     elif _has_heading(file := TextFile(Source(data), options.encoding), given, options):
-        table = _read_file(file.source, options, known)
+        table = _read_file(file.source, options, known, exact)
     else:
-        rows = [(text,) for text in _examples(file, options.unit)]
+        rows = [(text,) for text in _examples(file, options.unit or usual_unit, exact)]
         table = Table(file.name, ["text"], list(rows), range(1, len(rows) + 1), is_plain=True)
         table.notes += encoding_notes([file])
     if not table.rows:
@@ -73,7 +81,7 @@ def _has_heading(file: TextFile, names: list[str], options: DataOptions) -> bool
     return not (options.format or options.unit) and len(cells) > 1 and has_name(cells, wanted)
 
 
-def _read_file(source: Source, options: DataOptions, known: Collection[str]) -> Table:
+def _read_file(source: Source, options: DataOptions, known: Collection[str], exact: bool) -> Table:
     form = options.format or _SIGNATURES.get(source.read(4))
     form = form or format_of(source.path, FORMATS | _ALSO_READ)
     names = None if options.no_header else known
@@ -91,12 +99,15 @@ def _read_file(source: Source, options: DataOptions, known: Collection[str]) -> 
     if form in ("json", "jsonl") or (not form and start.startswith(('{"', "[{", "[[", '["'))):
         table = records.read_json(file.name, lines, form == "jsonl", names)
     else:
-        table = read_delimited(file.name, lines, form != "csv", known, options.no_header)
+        endings = re.findall(r"\r\n?|\n", file.exactly()) if exact else None
+        table = read_delimited(file.name, lines, form != "csv", known, options.no_header, endings)
     table.notes[:0] = encoding_notes([file])
     return table
 
 
-def _read_folder(folder: str | os.PathLike[str], options: DataOptions) -> Table:
+def _read_folder(
+    folder: str | os.PathLike[str], options: DataOptions, usual_unit: str, exact: bool
+) -> Table:
     """A file's label is the name of the folder that it lies in."""
     root = as_path(folder)
     files, binary = find_files(folder, options)
@@ -110,7 +121,9 @@ def _read_folder(folder: str | os.PathLike[str], options: DataOptions) -> Table:
     table = Table(str(root), ["file", "text", "label"][: 2 + classes], [], [])
     for place, path in enumerate(paths):
         if place < len(files):
-            texts = _examples(files[place], options.unit or ("file" if classes else "line"))
+            texts = _examples(
+                files[place], options.unit or ("file" if classes else usual_unit), exact
+            )
         else:
             texts, table.faults[len(table.rows)] = [""], f"{path} is not a text file"
         label = path.parts[0] if len(path.parts) > 1 else ""
@@ -119,8 +132,10 @@ def _read_folder(folder: str | os.PathLike[str], options: DataOptions) -> Table:
     return table
 
 
-def _examples(file: TextFile, unit: str | None) -> list[str]:
-    return [file.exactly()] if unit == "file" else [x.rstrip("\n") for x in file.lines()]
+def _examples(file: TextFile, unit: str, exact: bool) -> list[str]:
+    if unit == "file":
+        return [file.exactly() if exact else "".join(file.lines())]
+    return [line.rstrip("\n") for line in file.lines()]
 
 
 def encoding_notes(files: list[TextFile]) -> list[str]:

@@ -73,6 +73,7 @@ class Generator:
         self.stops = options.stop or []
         self.growth = (preset or {}).get("growth")  # the most tokens to write for each one read
         self.decoder = Decoder(bundle.network, runtime)
+        self._has_met_unknown = False
 
     def stream(self, prompt: list[int]) -> Iterator[str]:
         stream = self._start(prompt)
@@ -105,6 +106,11 @@ class Generator:
                 yield result
 
     def _start(self, prompt: list[int]) -> TextStream:
+        if self.tokenizer.unknown_id in prompt and not self._has_met_unknown:
+            self._has_met_unknown = True
+            self.decoder.runtime.note(
+                "An input has text outside the model's vocabulary, which it reads as [UNK]."
+            )
         draws, source = random.Random(self.options.seed), prompt if self.start else None
         sequence = Sequence(self.start or prompt, self.settings, draws, source)
         if self.growth and not (self.options.max_new_tokens or self.options.min_new_tokens):

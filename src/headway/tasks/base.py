@@ -87,7 +87,6 @@ class Task(ABC):
     name: str
     result: Callable[..., Any]  # the class of its results, which takes `error`
     reads: frozenset[str] = frozenset()  # of the options for data that only some tasks have
-    text_names: tuple[str, ...] = ()  # usual for the input's column
 
     @abstractmethod
     def read(self, data: Data, options: LabelOptions, like: dict[str, Any] | None = None) -> Any:
@@ -102,13 +101,15 @@ class Task(ABC):
 
     def inputs(self, data: Data, options: DataOptions, usage: Any, like: dict[str, Any]) -> Inputs:
         """What `predict` takes. `usage` is the task's own options."""
-        return read_inputs(data, options, single(like), self.text_names)
+        return read_inputs(data, options, single(like))
 
     def listed(self, items: Any, usage: Any, like: dict[str, Any]) -> Inputs:
         """The same, from the list or frame of a Python call."""
-        if not isinstance(items, list | tuple) or any(isinstance(x, Mapping) for x in items):
-            return self.inputs(items, DataOptions(), usage, like)
-        return Inputs.of(checked_texts(items))
+        if isinstance(items, list | tuple):
+            if not any(isinstance(item, Mapping) for item in items):
+                return Inputs.of(checked_texts(items))
+            items = [{"text": item} if isinstance(item, str) else item for item in items]
+        return self.inputs(items, DataOptions(), usage, like)
 
     @abstractmethod
     def predict(

@@ -11,7 +11,7 @@ import numpy as np
 from headway.checkpoint.files import read_json, write_json
 from headway.checkpoint.folder import Bundle
 from headway.data.batches import Arrays
-from headway.data.dataset import Dataset, Example
+from headway.data.dataset import Dataset, Example, compact, expanded
 from headway.data.split import hold_out
 from headway.nn import Transformer
 from headway.options import USE, Data, LabelOptions, OutputOptions, TrainOptions
@@ -97,7 +97,7 @@ class Supervised(Trainable):
         train = self.encode(start, examples, runtime)
         train.save(folder / "train")
         for name, held in splits.items():
-            write_json(folder / name, held)
+            write_json(folder / name, list(compact(held)))
         valid = Held(splits["valid"]) if "valid" in splits else None
         recipe = self.recipe(options, start, train, valid, operations_left())
         finetuning.note_coverage(recipe, len(train) * len(whole) / len(examples), options, runtime)
@@ -108,7 +108,7 @@ class Supervised(Trainable):
             return self.encoded.load(folder / split)
         if not (folder / split).exists():
             return None
-        return Held([Example(*fields) for fields in read_json(folder / split)], plan)
+        return Held(expanded(read_json(folder / split)), plan)
 
     def score(self, network: Transformer, examples: Held, runtime: Runtime) -> Scores:
         scores = self.scores_of(examples.bundle(network), examples.examples, runtime)

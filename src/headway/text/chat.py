@@ -55,8 +55,8 @@ class Chat:
             template = {each["name"]: each["template"] for each in template}.get("default")
         if not template:
             raise ModelError(
-                "This model has no chat template. Use one that was trained to chat, such as "
-                "HuggingFaceTB/SmolLM2-135M-Instruct, or leave out --chat."
+                "This model has no chat template. Give it plain text, train it on chats, or use "
+                "one such as HuggingFaceTB/SmolLM2-135M-Instruct."
             )
         self._source = template
         self._names = {f"{role}_token": token for role, token in tokenizer.special.items()}

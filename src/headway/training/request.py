@@ -45,10 +45,17 @@ def read_sources(task: Trainable, data: Data, options: TrainOptions) -> dict[str
             if target is None and not _is_path(options.target):
                 target = options.target
             its_options = replace(options, target=target, group=None)
-            sources[split] = task.read(other, its_options, like=sources["train"].summary)
-            if type(sources[split]) is not type(sources["train"]):
+            try:
+                sources[split] = task.read(other, its_options, like=sources["train"].summary)
+            except DataError as error:
+                raise DataError(str(error).replace("--target", f"--{split}-target")) from None
+            if _form(sources[split]) != _form(sources["train"]):
                 raise DataError(f"--{split} must be of the same kind as the training data.")
     return sources
+
+
+def _form(source: Source) -> tuple[type, bool]:
+    return type(source), source.summary.get("unit") == "chat"
 
 
 def describe(task: Trainable, sources: dict[str, Source], options: TrainOptions) -> dict[str, Any]:

@@ -165,9 +165,6 @@ class Answering(Supervised):
     ) -> Inputs:
         if options.context_column and (usage.context or usage.context_file):
             raise OptionError("Pass --context-column or one context for all, not both.")
-        bare = isinstance(data, list | tuple) and all(isinstance(item, str) for item in data)
-        if bare and usage.context is None and usage.context_file is None:
-            raise OptionError("A question needs a context: pass --context or --context-file.")
         return read_asked(data, options, like, _context(usage, options.encoding))
 
     def listed(self, items: Any, usage: AnswerOptions, like: dict[str, Any]) -> Inputs:

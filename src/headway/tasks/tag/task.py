@@ -15,12 +15,12 @@ from headway.checkpoint.stored import Stored
 from headway.config import Config
 from headway.data.dataset import Dataset, Example
 from headway.data.documents import DocumentBatch, Documents
-from headway.data.entities import read_entities
+from headway.data.entities import read_entities, read_to_tag
 from headway.data.inputs import Inputs
 from headway.errors import DataError, ModelError
 from headway.nn import Transformer
 from headway.nn.transformer import IGNORE
-from headway.options import Data, LabelOptions, TrainOptions
+from headway.options import Data, DataOptions, LabelOptions, TrainOptions
 from headway.runtime import Runtime
 from headway.tasks.base import Plan, starting_bundle
 from headway.tasks.classify.labels import listed, places_among
@@ -179,6 +179,9 @@ class Tag(Supervised):
         best = max(tried, key=lambda lean: tried[lean]["f1"])
         bundle.network.head.projection.bias[0] += best
         return tried[best]
+
+    def inputs(self, data: Data, options: DataOptions, usage: Any, like: dict[str, Any]) -> Inputs:
+        return read_to_tag(data, options, like)
 
     def predict(
         self, bundle: Bundle, inputs: Inputs, usage: Any, runtime: Runtime

@@ -20,6 +20,7 @@ from headway.text.tokenizer import Tokenizer
 
 _MOST_ADDED = 0.1  # of the targets' characters; a model cannot learn a script from a few examples
 _MOST_UNSPELLED = 0.01  # of the targets, where the vocabulary cannot grow
+_MOST_UNREAD = 0.5  # unknown tokens for each word of the input
 _KEPT = "decoder_start_token_id", "eos_token_id", "forced_eos_token_id", "bad_words_ids"
 _LONGEST_NEW_WINDOW = 1024
 
@@ -44,8 +45,16 @@ def pretrained(
     return replace(start, generation=generation)
 
 
-def able_to_spell(start: Start, targets: list[str], runtime: Runtime) -> Start:
+def able_to_spell(start: Start, sources: list[str], targets: list[str], runtime: Runtime) -> Start:
     """With a token for each character that the base could not write, or a refusal."""
+    sample = sources[:: 1 + len(sources) // 1000]
+    unknown, spelled = start.tokenizer.unknown_id, start.tokenizer.encode(sample)
+    words = " ".join(sample).count(" ") + 1
+    if sum(ids.count(unknown) for ids in spelled if unknown is not None) > _MOST_UNREAD * words:
+        raise DataError(
+            "The base cannot read much of the input, such as its script. Choose a --base that "
+            "knows the language, BART or GPT-2, which spell any text, or scratch."
+        )
     counts = Counter(chain.from_iterable(targets))
     if not (missing := unspellable(start.tokenizer, counts)):
         return start

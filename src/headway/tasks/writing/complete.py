@@ -48,7 +48,8 @@ class Complete(Generating, Writing):
         else:
             name = options.base or _DEFAULTS[data.facts["unit"]]
             start = bases.pretrained(name, _LONGEST_WINDOW, options, runtime)
-            start = bases.able_to_spell(start, _replies(examples), runtime)
+            prompts = [] if chats else [example.text for example in examples]
+            start = bases.able_to_spell(start, prompts, _replies(examples), runtime)
         if chats and start.config.is_encoder_decoder:
             raise ModelError(f"Chats need a decoder as their --base, such as {_DEFAULTS['chat']}.")
         if chats and not (old := start.tokenizer).chat_template:

@@ -62,7 +62,7 @@ def direction_for(bundle: Bundle, usage: TranslateOptions) -> Direction:
     if len(fitting) == 1:
         return fitting[0]
     if usage.prefix is not None and not (known and (source or target)):  # the user knows how to ask
-        return Direction(source, target, "", "", known[0].preset if known else {})
+        return Direction(None, None, "", "", known[0].preset if known else {})
     if not known:
         raise ModelError(
             "This model has not been trained to translate. Train it first: "

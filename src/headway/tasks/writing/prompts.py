@@ -111,6 +111,10 @@ class Prompter:
             )
         own = bundle.info.get("prompt", {}) if bundle.info["task"] == "generate" else {}
         self.prefix = own.get("prefix", "") if usage.prefix is None else usage.prefix
+        if self.prefix and chats:
+            raise OptionError("--prefix has no use with chats. Pass --system.")
+        if own.get("chat") and not chats:
+            runtime.note("This model was trained on chats. For a reply, pass --chat.")
         self.trims = chats
         self._noted: set[str] = set()
 
@@ -149,17 +153,11 @@ class Prompter:
             self._note(
                 f"A prompt is longer than the model's context: it sees the last {context} tokens."
             )
-        if any(self.tokenizer.unknown_id in ids for ids in rows):
-            self._note("A prompt has text outside the model's vocabulary, which it reads as [UNK].")
         return [ids[-context:] or [self.tokenizer.start_id] for ids in rows]
 
     def _chat(self, prompt: str | Messages) -> list[int]:
         """The oldest turns give way where a reply would have little room."""
-        turns = (
-            [{"role": "user", "content": self.prefix + prompt}]
-            if isinstance(prompt, str)
-            else prompt
-        )
+        turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         system = [turn for turn in turns[:1] if turn["role"] == "system"]
         turns = turns[len(system) :]
         if self.usage.system is not None:

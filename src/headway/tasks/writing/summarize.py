@@ -10,10 +10,12 @@ import numpy as np
 from headway.checkpoint.folder import Bundle
 from headway.config import Config
 from headway.data.batches import even_cuts
+from headway.data.columns import remembered
 from headway.data.dataset import Dataset, Example
-from headway.data.inputs import Inputs, blank_faults
+from headway.data.inputs import Inputs, blank_faults, inputs_of, single
 from headway.data.lessons import Lesson, Lessons
 from headway.data.parallel import DOCUMENTS, read_summaries
+from headway.data.table import read_table
 from headway.decoding.generation import Generation, Generator
 from headway.errors import ModelError, OptionError
 from headway.options import Data, DataOptions, DecodingOptions, LabelOptions, TrainOptions
@@ -39,7 +41,6 @@ _RARE = 0.05  # of the targets
 class Summarize(Rewriting):
     name = "summarize"
     higher_is_better = {"loss": False} | dict.fromkeys(ROUGES, True)
-    text_names = DOCUMENTS
 
     def read(
         self, data: Data, options: LabelOptions, like: dict[str, Any] | None = None
@@ -60,9 +61,8 @@ class Summarize(Rewriting):
             start = bases.new_model(texts, len(examples), True, options, operations_left)
         else:
             start = bases.pretrained(options.base or _DEFAULT, _LONGEST_WINDOW, options, runtime)
-            start = bases.able_to_spell(
-                start, [text for x in examples for text in x.answers], runtime
-            )
+            targets = [text for x in examples for text in x.answers]
+            start = bases.able_to_spell(start, [x.text for x in examples], targets, runtime)
             assert start.stored is not None
             prompt = _way_to_ask(start.stored.info, start.config, start.tokenizer)[0]
         if options.prefix is not None:
@@ -103,7 +103,8 @@ class Summarize(Rewriting):
         return rouge(texts, references)
 
     def inputs(self, data: Data, options: DataOptions, usage: Any, like: dict[str, Any]) -> Inputs:
-        return super().inputs(data, replace(options, unit=options.unit or "file"), usage, like)
+        table = read_table(data, options, [*remembered(like), *DOCUMENTS], usual_unit="file")
+        return inputs_of(table, options, single(like), DOCUMENTS)
 
     def writer(
         self, bundle: Bundle, usage: DecodingOptions, runtime: Runtime

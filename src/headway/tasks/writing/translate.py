@@ -34,7 +34,7 @@ from headway.tasks.writing.framing import Framing
 from headway.tasks.writing.metrics import bleu_and_chrf
 from headway.tasks.writing.task import Rewriting, target_lengths
 from headway.text.language import language_of
-from headway.text.sentences import joined_lines, rewrap, sentences, unwrap, woven
+from headway.text.sentences import is_wrapped, joined_lines, rewrap, sentences, unwrap, woven
 
 _T5, _T5_KNOWS = "google-t5/t5-small", [["en", "de"], ["en", "fr"], ["en", "ro"]]
 _ENOUGH_FOR_SCRATCH = 20_000  # pairs
@@ -75,7 +75,7 @@ class Translate(Rewriting):
             start = bases.pretrained(
                 base, _LONGEST_WINDOW, options, runtime, "the default for few pairs"
             )
-            start = bases.able_to_spell(start, sides[1], runtime)
+            start = bases.able_to_spell(start, *sides, runtime)
             assert start.stored is not None
             known = directions(start.stored.info, start.config, start.tokenizer)
             same = [way for way in known if way.serves(*languages)]
@@ -106,12 +106,14 @@ class Translate(Rewriting):
         output: OutputOptions,
         runtime: Runtime,
     ) -> dict[str, Any]:
-        """Where the model must be told its languages, the data may name them."""
+        """The data may name its languages, which the model must then know."""
         self.check_model(config := bundle.network.config)
         like = bundle.info["data"] | {"languages": bundle.info.get("languages")}
         source = self.read(data, options, like)
-        if len(directions(bundle.info, config, bundle.tokenizer)) > 1:
-            first, second = source.facts["languages"]
+        first, second = source.facts["languages"]
+        if any(
+            way.source or way.target for way in directions(bundle.info, config, bundle.tokenizer)
+        ):
             usage = replace(usage, source_lang=first, target_lang=second)
         return self.evaluate_read(bundle, source, usage, output, runtime)
 
@@ -145,10 +147,21 @@ class Translate(Rewriting):
             raise OptionError("The prefix leaves no room for text. Use a shorter one.")
         if not usage.no_split:  # a translation may be longer than its source, and must fit too
             room = max(2, min(room, window // 2))
-        language = direction_for(bundle, usage).source
+        way = direction_for(bundle, usage)
+        language = way.source or usage.source_lang
+        if usage.target_lang and not way.target and usage.prefix is None:
+            raise OptionError(
+                "This model does not say which language it writes, so --target-lang can neither "
+                "be checked nor passed on. Leave it out."
+            )
         texts = [inputs.texts[row] for row in inputs.usable(inputs.faults)]
-        whole = inputs.table.is_plain and not usage.no_split
-        runs = list(joined_lines(texts, surely=True)) if whole else [[text] for text in texts]
+        runs = [[text] for text in texts]
+        if inputs.table.is_plain and not usage.no_split and is_wrapped(texts):
+            runtime.note(
+                "The text looks hard-wrapped, so paragraphs are translated whole. "
+                "To translate each line on its own, pass --unit line."
+            )
+            runs = list(joined_lines(texts))
 
         def results() -> Iterator[Generation]:
             for first in range(0, len(runs), _TEXTS_AT_ONCE):
