@@ -128,7 +128,29 @@ def _compare(name: str, task: str, preset: str, texts: list[str], options: dict)
     report(name, f"{figures}  {theirs / seconds:.1f}x", "all", same == len(texts))
 
 
+def default_bases(data: Path, folder: Path) -> None:
+    """Each task's default beside another, in the same time, on validation data."""
+    for side in "en", "de":
+        lines = (data / f"multi30k/train.{side}").read_text(encoding="utf-8").splitlines(True)
+        (folder / f"few.{side}").write_text("".join(lines[:2000]), encoding="utf-8")
+    wnut17 = data / "wnut17/train.conll", "--valid", data / "wnut17/dev.conll"
+    trials = [
+        ("translate", (folder / "few.en", "--target", folder / "few.de"), 1, "bleu"),
+        ("summarize", (data / "dialogsum/train.jsonl",), 1.5, "rouge1"),
+        ("answer", (data / "squad/new_wiki_v1.0.json",), 0.7, "f1"),
+        ("tag", wnut17, 2.5, "f1"),
+    ]
+    others = "scratch", "google-t5/t5-small", DISTILBERT, "distilbert/distilbert-base-cased"
+    for (task, (table, *options), minutes, metric), other in zip(trials, others, strict=True):
+        for base in [], ["--base", other]:
+            seconds = _train(task, table, folder, *options, *base, "--minutes", minutes)
+            info = json.loads((folder / "model/headway.json").read_text(encoding="utf-8"))
+            figures = f"{seconds:4.0f} s  {metric} {info['metrics']['validation'][metric]:.1f}"
+            report(f"{task}: {info.get('base', 'scratch')}", figures)
+
+
 ROWS = {
+    "task-bases": default_bases,
     "same-tokens": same_tokens,
     "multi30k": translation_from_scratch,
     "multi30k-gpt2": decoder_translates,

@@ -101,6 +101,11 @@ class Writing(Supervised):
     def recipe(
         self, options: TrainOptions, start: Start, train: Lessons, valid: Held | None, left: float
     ) -> Recipe:
+        framing = framing_of(start.tokenizer, start.info, start.generation)
+        if valid and not len(self.lessons(framing, valid.examples, start.window)[0]):
+            raise DataError(
+                f"No validation example fits in {start.window} tokens. Raise --context-length."
+            )
         if start.stored:
             share = train.targets / train.tokens
             return finetuning.plan_recipe(options, start, train, valid, left, "loss", share)
@@ -121,9 +126,11 @@ class Writing(Supervised):
         """The summed loss of the targets' tokens, and their count."""
         framing = framing_of(bundle.tokenizer, bundle.info, bundle.generation)
         window = bundle.info.get("window", bundle.network.config.max_len)
-        lessons, total = self.lessons(framing, examples, window)[0], 0.0
+        (lessons, _, lost), total = self.lessons(framing, examples, window), 0.0
         if not len(lessons):
             raise DataError(f"No example to score fits in {window} tokens.")
+        if lost:
+            runtime.note(f"Examples of over {window} tokens, which the loss leaves out: {lost:,}.")
         with runtime.autocast(), fixed_weights({}):
             for batch in lessons.batches(np.arange(len(lessons)), runtime.tokens_at_once):
                 total += self.loss(bundle.network, batch.to(runtime.device), lessons).item()
