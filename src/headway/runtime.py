@@ -81,8 +81,7 @@ class Runtime:
 
     def training_rate(self, tuned: bool, width: int = 0) -> float:
         """Operations a second over whole steps, which reach only a share of a product's rate."""
-        wide = 1.6 if width >= 384 else 1.0  # less of the time goes to anything but products
-        return self._product_rate * wide * (0.45 if tuned else 0.25)
+        return self._product_rate * gain_of_width(width) * (0.45 if tuned else 0.25)
 
     @cached_property
     def _product_rate(self) -> float:
@@ -94,6 +93,11 @@ class Runtime:
             (rows @ weight.T)[0, 0].item()
             seconds.append(time.perf_counter() - start)
         return 2 * rows.numel() * len(weight) / sorted(seconds)[3]
+
+
+def gain_of_width(width: int) -> float:
+    """In a wide model, less of the time goes to anything but products."""
+    return 1.6 if width >= 384 else 1.0
 
 
 def check_memory(needed: float, what: str, way_out: str) -> None:

@@ -12,7 +12,7 @@ from headway.config import Config
 from headway.data.batches import Sized
 from headway.errors import OptionError
 from headway.options import ScratchOptions, TrainOptions, flag
-from headway.runtime import Runtime
+from headway.runtime import Runtime, gain_of_width
 from headway.tasks.base import Plan, Recipe
 from headway.tasks.recipe import given, step_limit
 from headway.text.tokenizer import Tokenizer
@@ -126,6 +126,7 @@ def plan_recipe(
         epochs = min(epochs, max(1, _REPEATING_OPERATIONS / each), MOST_OPERATIONS / each)
     steps = expected = step_limit(options, an_epoch) or math.ceil(epochs * an_epoch)
     if options.minutes:
+        operations_left *= gain_of_width(config.d_model)
         expected = min(steps, math.ceil(operations_left / (cost * example * batch_size)))
     tokens = expected * batch_size * example
 

@@ -32,7 +32,7 @@ from headway.text.tokenizer import Tokenizer
 
 _EXAMPLES_AT_ONCE = 4096
 _MOST_DECODED = 500  # of the validation examples
-_DECODING_COST = 8  # of writing a token with beams, against scoring one
+_DECODING_COST = 10  # of writing a token with beams, against scoring one
 
 
 def framing_of(tokenizer: Tokenizer, info: dict[str, Any], generation: dict[str, Any]) -> Framing:
@@ -170,7 +170,8 @@ class Rewriting(Writing):
 
     def closing_work(self, split: str, examples: Held) -> float:
         decoded = _decoded(examples) if split == "valid" else examples
-        written = sum(len(example.answers[0]) // 4 + 2 for example in decoded.examples)
+        targets = examples.plan.tokenizer.encode_targets([x.answers[0] for x in decoded.examples])
+        written = sum(map(len, targets)) + len(targets)
         again = 1 + (split == "valid" and examples.plan.recipe.best_by != "loss")
         return 2 * examples.tokens + again * (decoded.tokens + _DECODING_COST * written)
 
