@@ -84,6 +84,8 @@ def translation_from_scratch(data: Path, folder: Path) -> None:
         33,
         seconds,
     )
+    if seconds > 300:
+        seconds = _train("translate", train[0], folder, *train[1:], "--minutes", 4.5)
     greedy = _score("translate", folder / "model", *test, "--beams", 1)["bleu"]
     report("  greedy", f"{seconds:6.0f} s  bleu {greedy:.2f}")
     lines = run("benchmarks.torch_transformer", train[0], train[2], test[0], 15).output.splitlines()

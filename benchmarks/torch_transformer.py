@@ -9,6 +9,7 @@ import math
 import random
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import tokenizers
@@ -16,6 +17,7 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
+warnings.filterwarnings("ignore", "enable_nested_tensor")
 STARTED = time.monotonic()
 PAD, START, END = range(3)
 WIDTH, BATCH, RATE = 256, 128, 1.5e-3

@@ -140,3 +140,15 @@ def test_unsupported_settings_are_refused(written, family, settings, message):
     edit_json("config.json", **settings)
     with pytest.raises(ModelError, match=message):
         Stored(".")
+
+
+@pytest.mark.parametrize("special", [True, False])
+def test_only_a_special_token_may_lack_its_row_of_weights(special):
+    tokenizer = their_tokenizer(write_checkpoint("m", "bart"))
+    tokenizer.add_tokens(["<new>"], special_tokens=special)
+    tokenizer.save_pretrained("m")
+    if special:
+        assert headway.load("m").generate("a <new>", max_new_tokens=3).finish_reason == "length"
+    else:
+        with pytest.raises(ModelError, match="more tokens than"):
+            headway.load("m")

@@ -5,6 +5,7 @@ import random
 from pathlib import Path
 
 import numpy as np
+import pandas
 import pytest
 import torch
 import transformers
@@ -209,3 +210,20 @@ def test_vectors_equal_those_of_sentence_transformers(pooling, normalize):
     assert model.evaluate("embed", rows)["spearman"] == pytest.approx(100 * expected)
     with pytest.raises(OptionError, match="cannot be trained"):
         headway.train("embed", rows)
+
+
+@pytest.mark.parametrize(("task", "rows"), [("tag", entities), ("answer", questions)])
+def test_each_command_works_on_a_file(task, rows, bert):
+    Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows(40)))
+    assert "examples        40" in command("check", task, "rows.jsonl").stdout
+    trained = command("train", task, "rows.jsonl", "--base", bert, "--steps", 2, "--out", "m")
+    assert "f1" in trained.stdout and f"Try: headway {task} m" in trained.stderr
+    scores = json.loads(
+        command("eval", task, "m", "rows.jsonl", "--json", "--output", "a.xlsx").stdout
+    )
+    assert scores["examples"] == 40 and 0 <= scores["f1"] <= 100
+    for verb in task, "embed":
+        column = ["--text", "context"] * (verb == "embed" and task == "answer")
+        command(verb, "m", "--input", "rows.jsonl", "--output", f"{verb}.parquet", *column)
+    assert len(pandas.read_parquet("embed.parquet").predicted_embedding[39]) == 32
+    assert len(pandas.read_parquet(f"{task}.parquet")) == len(pandas.read_excel("a.xlsx")) == 40

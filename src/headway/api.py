@@ -145,10 +145,8 @@ class Model:
 
     def predict_each(self, task: str, data: Data, **options: Any) -> Iterator[Any]:
         """As `predict`, giving results as they come. A row that cannot be used has an `error`."""
-        doing, (reading, output, usage) = (
-            self._task(task),
-            _parted(task, options, DataOptions, OutputOptions),
-        )
+        doing = self._task(task)
+        reading, output, usage = _parted(task, options, DataOptions, OutputOptions)
         doing.check_reading(reading)
         check_output(output, [data])
         inputs = doing.inputs(data, reading, usage, self._bundle.info["data"])
@@ -169,18 +167,14 @@ class Model:
 
     def evaluate(self, task: str, data: Data, **options: Any) -> dict[str, Any]:
         """The scores that `headway eval --json` prints."""
-        doing, (reading, output, usage) = (
-            self._task(task),
-            _parted(task, options, LabelOptions, OutputOptions),
-        )
+        doing = self._task(task)
+        reading, output, usage = _parted(task, options, LabelOptions, OutputOptions)
         doing.check_reading(reading)
         check_output(output, [data])
         with self._runtime.active(), self.network.evaluating():
             scores = doing.evaluate(self._bundle, data, reading, usage, output, self._runtime)
-        # For entities, precision is a score.
-        return scores | {
-            "arithmetic" if "precision" in scores else "precision": self._runtime.arithmetic
-        }
+        key = "arithmetic" if "precision" in scores else "precision"  # for entities, it is a score
+        return scores | {key: self._runtime.arithmetic}
 
     def tokenize(self, texts: str | Mapping[str, str] | Iterable[Any]) -> Packed:
         """Input for `network`: a sequence for each text, or for each dict of `text` and `pair`."""

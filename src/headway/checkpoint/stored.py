@@ -69,7 +69,10 @@ class Stored:
         with (source := self._source).reading():
             usual = self._family.tokenizer_class
             tokenizer = read_tokenizer(source.names, source.path, self.settings, usual)
-            if len(tokenizer) > self.config.vocab_size:
+            added = tokenizer.core.get_added_tokens_decoder()
+            beyond = range(self.config.vocab_size, len(tokenizer))
+            # No text gives a special token, such as the <mask> that bart-large-cnn has no row for.
+            if not all(number in added and added[number].special for number in beyond):
                 raise ModelError("its tokenizer has more tokens than its weights")
         return tokenizer
 
