@@ -226,4 +226,8 @@ def test_each_command_works_on_a_file(task, rows, bert):
         column = ["--text", "context"] * (verb == "embed" and task == "answer")
         command(verb, "m", "--input", "rows.jsonl", "--output", f"{verb}.parquet", *column)
     assert len(pandas.read_parquet("embed.parquet").predicted_embedding[39]) == 32
-    assert len(pandas.read_parquet(f"{task}.parquet")) == len(pandas.read_excel("a.xlsx")) == 40
+    assert (
+        len(pandas.read_parquet(f"{task}.parquet"))
+        == len(pandas.read_excel("a.xlsx", engine="openpyxl"))
+        == 40
+    )
