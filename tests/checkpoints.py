@@ -202,13 +202,14 @@ def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text("utf-8")) | changes), "utf-8")
 
 
+SPELLED = "[CLS] [SEP][PAD] [MASK] <s> </s><unk> <mask> <|endoftext|> <|im_start|>"
 AWKWARD = [
     "Élan, NAÏVE café; e\u0301 ﬁ Ａ ß İ",
     "你好世界，こんにちは 한국어 नमस्ते Привет",
     "👩‍👩‍👧 🙂!! don't WE'LL",
     "  two  spaces   1234567  12 \t tab\u00a0\u200b ",
     "line\nbreak\r\n\n\n  end\n\x00",
-    "[CLS] [SEP][PAD] [MASK] <s> </s><unk> <mask> <|endoftext|> <|im_start|>",
+    SPELLED,
     "x" * 120,
     " ",
     "",
@@ -217,10 +218,14 @@ AWKWARD = [
 
 def assert_same_tokens(ours, theirs):
     """For single texts and for pairs, framed and bare."""
-    assert ours.encode(AWKWARD) == theirs(AWKWARD, add_special_tokens=False).input_ids
-    assert ours.encode(AWKWARD, frame=True) == theirs(AWKWARD).input_ids
-    pairs = theirs(AWKWARD[:-1], AWKWARD[-2::-1], return_token_type_ids=True)
-    encoded = ours.core.encode_batch(list(zip(AWKWARD[:-1], AWKWARD[-2::-1], strict=True)))
+    texts, special = AWKWARD, set(theirs.all_special_ids) - {theirs.unk_token_id}
+    if isinstance(ours.core.model, tokenizers.models.Unigram):  # there, theirs lets </s> through
+        assert special.isdisjoint(ours.encode([SPELLED])[0])
+        texts = [text for text in AWKWARD if text != SPELLED]
+    assert ours.encode(texts) == theirs(texts, add_special_tokens=False).input_ids
+    assert ours.encode(texts, frame=True) == theirs(texts).input_ids
+    pairs = theirs(texts[:-1], texts[-2::-1], return_token_type_ids=True)
+    encoded = ours.core.encode_batch(list(zip(texts[:-1], texts[-2::-1], strict=True)))
     assert [each.ids for each in encoded] == pairs.input_ids
     assert [each.type_ids for each in encoded] == pairs.token_type_ids
     for ids in pairs.input_ids:

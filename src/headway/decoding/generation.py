@@ -65,7 +65,8 @@ class Generator:
     ) -> None:
         check_can_generate(config := bundle.network.config)
         self.tokenizer, self.options = bundle.tokenizer, options
-        self.start = [bundle.decoder_start_id] if config.is_encoder_decoder else None
+        self.start_id = bundle.decoder_start_id if config.is_encoder_decoder else None
+        self.start = None if self.start_id is None else [self.start_id]
         most = config.max_len - 1 if self.start else None
         settings = Sampling.of(options, bundle.generation | (preset or {}), most)
         ends = tuple({*settings.eos_token_id, self.tokenizer.end_id})

@@ -10,6 +10,7 @@ import numpy as np
 from headway.checkpoint.stored import Stored
 from headway.config import Config
 from headway.data.batches import Sized
+from headway.data.split import hold_out
 from headway.errors import OptionError
 from headway.options import ScratchOptions, TrainOptions, flag
 from headway.runtime import Runtime, gain_of_width
@@ -77,8 +78,25 @@ def affordable_rows(options: TrainOptions, a_row: float, operations_left: float)
     return min(limits)
 
 
-def held_out_share(rows: int, affordable: float, wanted: int = 500) -> float:
-    return min(rows / 8, max(wanted, rows / 50), 10 * wanted, max(affordable / 10, 100)) / rows
+def held_out(
+    data: Any, rows: int, options: TrainOptions, affordable: float, wanted: int = 500
+) -> np.ndarray:
+    """The rows kept for validation: about `wanted`, unless the data or the budget is small."""
+    fraction = 0.0 if options.valid is not None else options.valid_fraction
+    if fraction is None:
+        count = min(rows / 8, max(wanted, rows / 50), 10 * wanted, max(affordable / 10, 100))
+        fraction = count / rows
+    return hold_out(data, fraction, options.seed or 0) if fraction else np.zeros(rows, bool)
+
+
+def note_splits(what: str, counts: dict[str, int], options: TrainOptions, runtime: Runtime) -> None:
+    rows = ", ".join(f"{count:,} {name}" for name, count in counts.items())
+    runtime.note(f"Data: {what}; rows: {rows}")
+    if "valid" not in counts:
+        why = "as asked" if options.valid_fraction == 0 else "as the data is too small to split"
+        runtime.note(
+            f"Nothing was held out, {why}: no validation is scored, and nothing is calibrated."
+        )
 
 
 def worth_reading(rows: int, options: TrainOptions, affordable: float) -> np.ndarray:

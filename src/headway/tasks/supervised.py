@@ -12,7 +12,6 @@ from headway.checkpoint.files import read_json, write_json
 from headway.checkpoint.folder import Bundle
 from headway.data.batches import Arrays
 from headway.data.dataset import Dataset, Example, compact, expanded
-from headway.data.split import hold_out
 from headway.nn import Transformer
 from headway.options import USE, Data, LabelOptions, OutputOptions, TrainOptions
 from headway.runtime import Runtime
@@ -89,7 +88,7 @@ class Supervised(Trainable):
         affordable = finetuning.affordable_rows(options, a_row, operations_left())
         splits = _splits(sources, options, affordable)
         counts = {name: len(examples) for name, examples in splits.items()}
-        _describe(data, counts, options, runtime)
+        finetuning.note_splits(_columns(data), counts, options, runtime)
 
         whole = splits.pop("train")
         examples = [whole[i] for i in finetuning.worth_reading(len(whole), options, affordable)]
@@ -156,23 +155,13 @@ def _splits(
     sources: dict[str, Dataset], options: TrainOptions, affordable: float
 ) -> dict[str, list[Example]]:
     data, splits = sources["train"], {name: each.examples for name, each in sources.items()}
-    fraction = 0.0 if "valid" in splits else options.valid_fraction
-    if fraction is None:
-        fraction = finetuning.held_out_share(len(data.examples), affordable)
-    if (held := hold_out(data, fraction, options.seed or 0)).any():
+    if (held := finetuning.held_out(data, len(data.examples), options, affordable)).any():
         for name, chosen in ("train", ~held), ("valid", held):
             splits[name] = [data.examples[place] for place in np.flatnonzero(chosen)]
     return splits
 
 
-def _describe(
-    data: Dataset, counts: dict[str, int], options: TrainOptions, runtime: Runtime
-) -> None:
+def _columns(data: Dataset) -> str:
     columns = data.columns
     inputs = " and ".join(map(repr, [*columns["text"], *filter(None, [columns.get("context")])]))
-    target = f" to {columns['target']!r}" if columns["target"] else ""
-    rows = ", ".join(f"{count:,} {name}" for name, count in counts.items())
-    runtime.note(f"Data: {inputs}{target}; rows: {rows}")
-    if "valid" not in counts:
-        why = "as asked" if options.valid_fraction == 0 else "as the data is too small to split"
-        runtime.note(f"Nothing was held out, {why}: no validation is scored or calibrated on.")
+    return inputs + (f" to {columns['target']!r}" if columns["target"] else "")

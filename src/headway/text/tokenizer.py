@@ -1,9 +1,11 @@
 """A tokenizer and its special tokens."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import tokenizers
+from tokenizers import pre_tokenizers
 
 # Padding, start, end, unknown, and BERT's start, end and blank, as Hugging Face names them.
 ROLES = ("pad", "bos", "eos", "unk", "cls", "sep", "mask")
@@ -15,13 +17,31 @@ def special_tokens(settings: dict[str, Any]) -> dict[str, str]:
     return {role: t["content"] if isinstance(t, dict) else t for role, t in named.items()}
 
 
+def _keep_special_tokens_as_text(core: tokenizers.Tokenizer) -> None:
+    """A Unigram vocabulary has them as ordinary pieces too, so there text is split within them."""
+    core.encode_special_tokens = True
+    if not isinstance(core.model, tokenizers.models.Unigram):
+        return
+    special = {n: x.content for n, x in core.get_added_tokens_decoder().items() if x.special}
+    unknown = core.encode("\U0010fffd", add_special_tokens=False).ids
+    spelled = [
+        token
+        for number, token in special.items()
+        if number not in unknown and number in core.encode(token, add_special_tokens=False).ids
+    ]
+    if spelled:
+        starts = "|".join(f"{re.escape(x[0])}(?={re.escape(x[1:])})" for x in spelled)
+        split = pre_tokenizers.Split(tokenizers.Regex(starts), "isolated")
+        core.pre_tokenizer = pre_tokenizers.Sequence([*filter(None, [core.pre_tokenizer]), split])
+
+
 class Tokenizer:
     def __init__(
         self, core: tokenizers.Tokenizer, special: dict[str, str], chat_template: Any = None
     ) -> None:
-        core.encode_special_tokens = True  # text that spells a special token stays text
         core.no_truncation()  # a tokenizer.json may switch these on
         core.no_padding()
+        _keep_special_tokens_as_text(core)
         ids: dict[str, Any] = {role: core.token_to_id(token) for role, token in special.items()}
         self.end_id: int = ids.get("eos", ids.get("sep", ids.get("pad", 0)))
         self.start_id: int = ids.get("bos", ids.get("cls", self.end_id))

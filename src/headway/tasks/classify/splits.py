@@ -5,13 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from headway.data.labelled import Labelled
-from headway.data.split import hold_out
 from headway.errors import OptionError
 from headway.options import TrainOptions
 from headway.runtime import Runtime
 from headway.tasks.classify.labels import targets_for
 from headway.tasks.classify.predict import taken
-from headway.tasks.finetuning import held_out_share
+from headway.tasks.finetuning import held_out
 
 
 class Rows(NamedTuple):
@@ -40,11 +39,8 @@ def with_validation(
     splits: dict[str, Rows], data: Labelled, options: TrainOptions, affordable: float
 ) -> dict[str, Rows]:
     """`affordable` is about how many rows the budget can train on."""
-    fraction = 0.0 if "valid" in splits else options.valid_fraction
-    if fraction is None:  # enough to calibrate on; several labels each need a threshold too
-        wanted = 1000 if data.kind == "multi" else 500
-        fraction = held_out_share(len(data.texts), affordable, wanted)
-    if not fraction or not (held := hold_out(data, fraction, options.seed or 0)).any():
+    wanted = 1000 if data.kind == "multi" else 500  # several labels each need a threshold too
+    if not (held := held_out(data, len(data.texts), options, affordable, wanted)).any():
         return splits
     whole = splits["train"]
     return splits | {

@@ -179,17 +179,12 @@ def _describe(
     options: TrainOptions,
     runtime: Runtime,
 ) -> None:
-    rows = ", ".join(f"{count:,} {name}" for name, count in counts.items())
     count = len(data.labels)
     answers = {"single": f"one of {count:,} labels", "multi": f"any of {count:,} labels"}
     columns = data.columns
     inputs = " and ".join(map(repr, [*columns["text"], *filter(None, [columns["pair"]])]))
     target = f" in {columns['target']!r}" if columns["target"] else ""
-    runtime.note(f"Data: {inputs} to {answers.get(data.kind, 'a number')}{target}; rows: {rows}")
+    what = f"{inputs} to {answers.get(data.kind, 'a number')}{target}"
+    finetuning.note_splits(what, counts, options, runtime)
     if long := int((np.diff(train.firsts) > 1).sum()):
         runtime.note(f"Texts of over {window} tokens, which are read in windows: {long:,}.")
-    if "valid" not in counts:
-        why = "as asked" if options.valid_fraction == 0 else "as the data is too small to split"
-        runtime.note(
-            f"Nothing was held out, {why}: no validation is scored, and nothing is calibrated."
-        )

@@ -17,6 +17,7 @@ from headway.data.lessons import Lesson, Lessons
 from headway.data.parallel import DOCUMENTS, read_summaries
 from headway.data.table import read_table
 from headway.decoding.generation import Generation, Generator
+from headway.decoding.sampling import Sampling
 from headway.errors import ModelError, OptionError
 from headway.options import Data, DataOptions, DecodingOptions, LabelOptions, TrainOptions
 from headway.runtime import Runtime
@@ -106,9 +107,9 @@ class Summarize(Rewriting):
         table = read_table(data, options, [*remembered(like), *DOCUMENTS], usual_unit="file")
         return inputs_of(table, options, single(like), DOCUMENTS)
 
-    def writer(
-        self, bundle: Bundle, usage: DecodingOptions, runtime: Runtime
-    ) -> tuple[Framing, Generator]:
+    def rewrite(
+        self, bundle: Bundle, inputs: Inputs, usage: DecodingOptions, runtime: Runtime
+    ) -> tuple[Iterator[Any], Sampling]:
         self.check_model(config := bundle.network.config)
         if "languages" in bundle.info and usage.prefix is None:
             raise ModelError(f"This model translates. To summarize, use one such as {_DEFAULT}.")
@@ -117,14 +118,8 @@ class Summarize(Rewriting):
             preset = preset | {"max_new_tokens": min(preset["max_new_tokens"], config.max_len // 2)}
         generator = Generator(bundle, usage, runtime, preset)
         prompt = prompt if usage.prefix is None else prompt | {"prefix": usage.prefix}
-        start = generator.start[0] if generator.start else None
-        return Framing(bundle.tokenizer, start, **prompt), generator
-
-    def predict(
-        self, bundle: Bundle, inputs: Inputs, usage: DecodingOptions, runtime: Runtime
-    ) -> Iterator[Any]:
-        framing, generator = self.writer(bundle, usage, runtime)
-        window = bundle.info.get("window", min(bundle.network.config.max_len, 2 * _LONGEST_WINDOW))
+        framing = Framing(bundle.tokenizer, generator.start_id, **prompt)
+        window = bundle.info.get("window", min(config.max_len, 2 * _LONGEST_WINDOW))
         if (room := framing.room(window, generator.settings.max_new_tokens)) < 8:
             raise OptionError("No room is left for the text. Shorten --prefix or --max-new-tokens.")
         faults = blank_faults(inputs.texts, None) | inputs.faults
@@ -135,7 +130,7 @@ class Summarize(Rewriting):
             for first in range(0, len(texts), _DOCUMENTS_AT_ONCE)
             for result in summarizer.results(texts[first : first + _DOCUMENTS_AT_ONCE])
         )
-        return around_faults(len(inputs.texts), faults, results)
+        return around_faults(len(inputs.texts), faults, results), generator.settings
 
 
 def _way_to_ask(

@@ -15,7 +15,8 @@ from headway.config import Config
 from headway.data.dataset import Example
 from headway.data.inputs import Inputs
 from headway.data.lessons import Lesson, LessonBatch, Lessons
-from headway.decoding.generation import Generation, Generator, check_can_generate
+from headway.decoding.generation import Generation, check_can_generate
+from headway.decoding.sampling import Sampling
 from headway.errors import DataError
 from headway.kernels.products import fixed_weights
 from headway.nn import Transformer
@@ -102,7 +103,7 @@ class Writing(Supervised):
         self, options: TrainOptions, start: Start, train: Lessons, valid: Held | None, left: float
     ) -> Recipe:
         framing = framing_of(start.tokenizer, start.info, start.generation)
-        if valid and not len(self.lessons(framing, valid.examples, start.window)[0]):
+        if valid and not any(self.lessons(framing, [x], start.window)[0] for x in valid.examples):
             raise DataError(
                 f"No validation example fits in {start.window} tokens. Raise --context-length."
             )
@@ -144,21 +145,28 @@ class Rewriting(Writing):
     smoothing = 0.1
 
     @abstractmethod
-    def writer(self, bundle: Bundle, usage: Any, runtime: Runtime) -> tuple[Framing, Generator]: ...
+    def rewrite(
+        self, bundle: Bundle, inputs: Inputs, usage: Any, runtime: Runtime
+    ) -> tuple[Iterator[Any], Sampling]:
+        """A result for each row, and the settings that they are decoded with."""
 
     @abstractmethod
     def compare(self, texts: list[str], references: list[list[str]]) -> dict[str, Any]: ...
+
+    def predict(
+        self, bundle: Bundle, inputs: Inputs, usage: Any, runtime: Runtime
+    ) -> Iterator[Any]:
+        return self.rewrite(bundle, inputs, usage, runtime)[0]
 
     def measure(
         self, bundle: Bundle, examples: list[Example], usage: Any, runtime: Runtime
     ) -> tuple[list[Any], dict[str, Any]]:
         inputs = Inputs.of([example.text for example in examples])
-        results = list(self.predict(bundle, inputs, usage, runtime))
+        found, settings = self.rewrite(bundle, inputs, usage, runtime)
+        results = list(found)
         scores = self.compare([each.text for each in results], [each.answers for each in examples])
-        settings = asdict(self.writer(bundle, usage, runtime)[1].settings)
-        shown = {
-            k: v for k, v in settings.items() if not k.endswith(("_token_id", "suppress_tokens"))
-        }
+        of_tokens = "_token_id", "suppress_tokens"
+        shown = {k: v for k, v in asdict(settings).items() if not k.endswith(of_tokens)}
         cut_off = sum(each.finish_reason == "length" for each in results)
         return results, scores | {"cut_off": cut_off, "decoding": shown}
 

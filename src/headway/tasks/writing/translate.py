@@ -16,6 +16,7 @@ from headway.data.lessons import Lessons
 from headway.data.parallel import SOURCES, in_language, read_translations, with_languages_apart
 from headway.data.table import read_table
 from headway.decoding.generation import SPARE_TOKENS, Alternative, Generation, Generator
+from headway.decoding.sampling import Sampling
 from headway.errors import DataError, OptionError
 from headway.options import (
     Data,
@@ -127,27 +128,20 @@ class Translate(Rewriting):
         table.is_plain &= not options.unit  # whoever asks for lines gets each on its own
         return replace(inputs_of(apart, options, single(like), SOURCES), table=table)
 
-    def writer(
-        self, bundle: Bundle, usage: TranslateOptions, runtime: Runtime
-    ) -> tuple[Framing, Generator]:
+    def rewrite(
+        self, bundle: Bundle, inputs: Inputs, usage: TranslateOptions, runtime: Runtime
+    ) -> tuple[Iterator[Any], Sampling]:
         self.check_model(bundle.network.config)
         way = direction_for(bundle, usage)
         generator = Generator(bundle, usage, runtime, way.preset)
-        start = generator.start[0] if generator.start else None
         prefix = way.prefix if usage.prefix is None else usage.prefix
-        return Framing(bundle.tokenizer, start, prefix, way.suffix), generator
-
-    def predict(
-        self, bundle: Bundle, inputs: Inputs, usage: TranslateOptions, runtime: Runtime
-    ) -> Iterator[Any]:
-        framing, generator = self.writer(bundle, usage, runtime)
+        framing = Framing(bundle.tokenizer, generator.start_id, prefix, way.suffix)
         window = bundle.info.get("window", bundle.network.config.max_len)
         room = framing.room(window, window // 2)
         if room < 2:
             raise OptionError("The prefix leaves no room for text. Use a shorter one.")
         if not usage.no_split:  # a translation may be longer than its source, and must fit too
             room = max(2, min(room, window // 2))
-        way = direction_for(bundle, usage)
         language = way.source or usage.source_lang
         if usage.target_lang and not way.target and usage.prefix is None:
             raise OptionError(
@@ -172,7 +166,7 @@ class Translate(Rewriting):
                 for run, (pieces, gaps) in zip(part, cut, strict=True):
                     yield from _by_line(_joined(list(islice(found, len(pieces))), gaps), len(run))
 
-        return around_faults(len(inputs.texts), inputs.faults, results())
+        return around_faults(len(inputs.texts), inputs.faults, results()), generator.settings
 
 
 def _cut(
