@@ -40,3 +40,8 @@ def write(texts: tuple[str, str], folder: Path) -> tuple[Path, Path]:
 
 def _read(path: Path) -> str:
     return path.read_text(encoding="utf-8")
+
+
+def column(path: Path, name: str = "text") -> list[str]:
+    with path.open(encoding="utf-8") as file:
+        return [row[name] for row in csv.DictReader(file)]

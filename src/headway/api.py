@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from headway import engine
 from headway.checkpoint.card import sample_arguments
 from headway.checkpoint.folder import Bundle, check_destination, save_folder
 from headway.checkpoint.stored import Stored
@@ -47,12 +48,31 @@ from headway.training.run import Run
 class Model:
     """A network with its tokenizer. `train` and `load` make one."""
 
-    def __init__(self, bundle: Bundle, runtime: Runtime, folder: Path) -> None:
-        self._bundle, self._runtime = bundle, runtime
+    def __init__(
+        self, bundle: Bundle, runtime: Runtime, folder: Path, quantized_from: Stored | None = None
+    ) -> None:
+        self._bundle, self._runtime, self._quantized_from = bundle, runtime, quantized_from
         self.folder = folder
-        self.network: Transformer = bundle.network.to(runtime.device)
         self.tokenizer: Tokenizer = bundle.tokenizer
-        self._scored_weights = self._checksums()
+        self._scored_weights: list[float] | None = None  # once others can change them
+        engine.keep(bundle.network.to(runtime.device))
+
+    @property
+    def network(self) -> Transformer:
+        """A plain `nn.Module`, in fp32. As it may now change, no copy of it outlasts a call."""
+        if self._scored_weights is None:
+            self._bundle = self._whole()
+            self._scored_weights, self._quantized_from = self._checksums(), None
+            engine.release(self._bundle.network)
+        return self._bundle.network
+
+    def _whole(self) -> Bundle:
+        """int8 keeps no fp32 weights, so they are read again."""
+        stored = self._quantized_from
+        return replace(self._bundle, network=stored.network()) if stored else self._bundle
+
+    def _has_changed(self) -> bool:
+        return self._scored_weights is not None and self._checksums() != self._scored_weights
 
     def __repr__(self) -> str:
         return f"<headway.Model {self._bundle.info['task']} from {str(self.folder)!r}>"
@@ -171,7 +191,7 @@ class Model:
         reading, output, usage = _parted(task, options, LabelOptions, OutputOptions)
         doing.check_reading(reading)
         check_output(output, [data])
-        with self._runtime.active(), self.network.evaluating():
+        with self._runtime.active(), self._bundle.network.evaluating():
             scores = doing.evaluate(self._bundle, data, reading, usage, output, self._runtime)
         key = "arithmetic" if "precision" in scores else "precision"  # for entities, it is a score
         return scores | {key: self._runtime.arithmetic}
@@ -181,7 +201,7 @@ class Model:
         firsts, seconds = parts_of([texts] if _is_one(texts) else texts, None)
         if not firsts:
             raise OptionError("There is nothing to tokenize: the list is empty.")
-        config = self.network.config
+        config = self._bundle.network.config
         rows = Windows(self.tokenizer, sys.maxsize, bool(seconds)).cut(firsts, seconds)
         tokens = Packed.of([ids for ((ids, _),) in rows])
         if config.head != "vocabulary" and (longest := tokens.layout.longest) > config.max_len:
@@ -198,25 +218,22 @@ class Model:
         """Write a model folder, as after a training loop of your own."""
         check_destination(path := as_path(folder), overwrite)
         info = self._bundle.info
-        if self._checksums() != self._scored_weights:  # the stored scores are of other weights
+        if self._has_changed():  # the stored scores are of other weights
             info = info | {"metrics": {}, "outcome": "changed by hand"}
             info.pop("thresholds", None)
-        save_folder(replace(self._bundle, info=info), path)
+        save_folder(replace(self._whole(), info=info), path)
 
     def _task(self, name: str) -> Task:
         """If this model can do it."""
-        (task := task_named(name)).check_model(self.network.config)
-        if (
-            self._bundle.info.get("outcome") == "untrained"
-            and self._checksums() == self._scored_weights
-        ):
+        (task := task_named(name)).check_model(self._bundle.network.config)
+        if self._bundle.info.get("outcome") == "untrained" and not self._has_changed():
             raise ModelError(
                 "This model's head is new, so its answers would be random. Train it first."
             )
         return task
 
     def _checksums(self) -> list[float]:
-        return [weight.detach().sum().item() for weight in self.network.parameters()]
+        return [weight.detach().sum().item() for weight in self._bundle.network.parameters()]
 
 
 def _parted(task: str, options: dict[str, Any], *groups: type[Options]) -> list[Any]:
@@ -257,7 +274,7 @@ def load(
     if labels is None and kind is None:
         if task is not None:  # before any weights are downloaded
             task_named(task).check_model(stored.config)
-        return Model(stored.bundle(), runtime, folder)
+        return _as_stored(stored, runtime, folder)
 
     if task not in (None, "classify"):
         raise OptionError('labels and kind go with task="classify".')
@@ -265,11 +282,21 @@ def load(
     names = ["value"] if kind == "number" and not labels else _label_names(labels, kind)
     config = stored.with_head("labels", len(names), kind)
     if config == stored.config and names == stored.info["labels"]:
-        return Model(stored.bundle(), runtime, folder)
+        return _as_stored(stored, runtime, folder)
     info = {"task": "classify", "base": stored.name, "labels": names, "metrics": {}, "data": {}}
     bundle = stored.bundle(stored.network(config, new_head=True))
     bundle.info, bundle.history = info | {"outcome": "untrained"}, []
     return Model(bundle, runtime, folder)
+
+
+def _as_stored(stored: Stored, runtime: Runtime, folder: Path) -> Model:
+    if runtime.precision != "int8":
+        return Model(stored.bundle(), runtime, folder)
+    if not (int8 := engine.new_engine(stored.config, "int8", runtime)):
+        raise OptionError("int8 does not work on this CPU. Leave out --precision.")
+    with runtime.active():  # each weight is quantized as it is read, so they are never all in fp32
+        engine.keep(network := stored.network(filled=int8.take_over), int8=int8)
+    return Model(stored.bundle(network), runtime, folder, stored)
 
 
 def _label_names(labels: object, kind: str) -> list[str]:
@@ -301,4 +328,5 @@ def train(task: str, data: Data, **options: Any) -> Model:
 def train_since(started: float, task: str, data: Data, options: TrainOptions) -> Model:
     """As `train`, with `minutes` counted from an earlier reading of `time.monotonic()`."""
     run = Run(trainable_named(task), data, options, started)
-    return Model(run.execute(), run.runtime, run.out)
+    bundle, run.runtime.has_deadline = run.execute(), False
+    return Model(bundle, run.runtime, run.out)

@@ -124,8 +124,8 @@ class RuntimeOptions(Options):
 
     device: str | None = option("auto, cpu, cuda, cuda:N or mps.")
     threads: int | None = option("CPU threads. By default, one a core.", least=1, most=1024)
-    precision: Literal["auto", "fp32", "bf16"] | None = option(
-        "auto multiplies in bf16 where the hardware has it."
+    precision: Literal["auto", "fp32", "bf16", "int8"] | None = option(
+        "auto multiplies in bf16 where the hardware has it. int8 is for inference on the CPU."
     )
     quiet: bool = option("Print no progress or notes.", False)
 
@@ -281,7 +281,10 @@ class EmbedOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class TrainOptions(RuntimeOptions, ScratchOptions, RunOptions, LabelOptions):
-    pass
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.precision == "int8":
+            raise OptionError("--precision int8 is for using a model. Leave it out to train one.")
 
 
 # What each task takes when it is used or scored.

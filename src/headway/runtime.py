@@ -13,17 +13,18 @@ from headway import kernels
 from headway.errors import OptionError
 from headway.options import RuntimeOptions
 
-_FEW_ROWS = 128  # below this, converting a weight to bf16 costs more than its product saves
-
 
 class Runtime:
     def __init__(self, options: RuntimeOptions) -> None:
         self.quiet, self.threads = options.quiet, options.threads
         self.device = _device(options.device)
         self.precision = options.precision or "auto"
-        self.bf16 = self.precision == "bf16" or (
-            self.precision == "auto" and _has_bf16(self.device)
-        )
+        self.bf16 = self.precision == "bf16" or (self.precision == "auto" and has_bf16(self.device))
+        self.has_deadline = bool(getattr(options, "minutes", None))
+        if self.precision == "int8" and self.device.type != "cpu":
+            raise OptionError(
+                "--precision int8 is for the CPU. Leave it out, or pass --device cpu."
+            )
         self.dtype = torch.bfloat16 if self.bf16 else torch.float32
         # Larger passes leave the CPU's cache and gain nothing.
         self.tokens_at_once = 2048 if self.device.type == "cpu" else 32768
@@ -35,7 +36,7 @@ class Runtime:
 
     @property
     def arithmetic(self) -> str:
-        return "bf16" if self.bf16 else "fp32"
+        return "int8" if self.precision == "int8" else "bf16" if self.bf16 else "fp32"
 
     def note(self, text: str) -> None:
         if not self.quiet:
@@ -67,10 +68,9 @@ class Runtime:
         )
         seed_with(seed)
 
-    def autocast(self, rows: int = _FEW_ROWS) -> torch.autocast:
+    def autocast(self) -> torch.autocast:
         """Multiply in our precision. Weights and the residual stream stay in fp32."""
-        enabled = self.bf16 and (rows >= _FEW_ROWS or self.precision == "bf16")
-        return torch.autocast(self.device.type, torch.bfloat16, enabled, cache_enabled=False)
+        return torch.autocast(self.device.type, torch.bfloat16, self.bf16, cache_enabled=False)
 
     def has_time_to_tune(self, seconds: float) -> bool:
         """The CPU kernels take about ten seconds to compile, once, and under one to load."""
@@ -100,11 +100,14 @@ def gain_of_width(width: int) -> float:
     return 1.6 if width >= 384 else 1.0
 
 
-def check_memory(needed: float, what: str, way_out: str) -> None:
-    memory = 0
+def memory_bytes() -> int:
     with suppress(AttributeError, ValueError, OSError):  # not every system will say
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if 0 < memory < needed:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return 0
+
+
+def check_memory(needed: float, what: str, way_out: str) -> None:
+    if 0 < (memory := memory_bytes()) < needed:
         raise OptionError(
             f"{what} would take {needed / 1e9:,.0f} GB, and this machine has "
             f"{memory / 1e9:,.0f} GB of memory. {way_out}."
@@ -122,7 +125,7 @@ def _device(name: str | None) -> torch.device:
     return torch.device(name)
 
 
-def _has_bf16(device: torch.device) -> bool:
+def has_bf16(device: torch.device) -> bool:
     """Emulated bf16 is slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal
@@ -94,11 +95,17 @@ class Stored:
             config = self._family.with_head(self.settings, head)
         return replace(config, num_labels=num_labels, label_kind=label_kind)
 
-    def network(self, config: Config | None = None, new_head: bool = False) -> Transformer:
+    def network(
+        self,
+        config: Config | None = None,
+        new_head: bool = False,
+        filled: Callable[[Transformer, Tensor], None] | None = None,
+    ) -> Transformer:
         """In fp32 and eval mode. `config` may differ from the stored one in head and dropout."""
         config, stored = config or self.config, self.config
         with self._source.reading():
-            check_memory(4 * count_weights(config), "its weights in fp32", "Choose a smaller model")
+            size = count_weights(config) * (1.3 if filled else 4)
+            check_memory(size, "its weights", "Choose a smaller model")
             with weights.stored_tensors(self._source) as readers:
                 if self._family.may_be_tied and "lm_head.weight" not in readers:
                     config = replace(config, tie_embeddings=True)
@@ -110,7 +117,7 @@ class Stored:
                 optional = [] if _head_design(stored) == _head_design(config) else head
                 if config.head == "vocabulary":  # BART's bias is zero, and often left out
                     optional = ["head.bias"]
-                weights.fill(network, self._family, readers, optional, fresh)
+                weights.fill(network, self._family, readers, optional, fresh, filled)
         return network.eval()
 
     @cached_property

@@ -93,6 +93,7 @@ def fill(
     readers: Readers,
     optional: Collection[str],  # our weights that start afresh if they are not stored
     fresh: Collection[str],  # and those that do in any case
+    filled: Callable[[Transformer, Tensor], None] | None = None,  # is given each weight in turn
 ) -> None:
     """Every stored tensor must be used or known to be spare, and every one of ours found."""
 
@@ -141,6 +142,8 @@ def fill(
             _initialize(names[0], weight)
         else:
             raise ModelError(f"its weights lack {lacking(names[0])[0]}, at odds with config.json")
+        if filled:
+            filled(network, weight)
     if extra := [name for key, name in unused.items() if not re.match(family.spare, key)]:
         raise ModelError(f"its weights have {min(extra)}, at odds with config.json")
 

@@ -68,7 +68,7 @@ class Documents(Arrays):
         return self.offsets[self.firsts[chosen + 1]] - self.offsets[self.firsts[chosen]]
 
     def batches(
-        self, chosen: np.ndarray, max_tokens: int, jitter: float = 0
+        self, chosen: np.ndarray, max_tokens: int, jitter: float = 0, filled: bool = True
     ) -> Iterator[DocumentBatch]:
         """Whole documents, about `max_tokens` at a time. A much longer one comes in parts."""
         for first, last in pairwise(even_cuts(self.lengths(chosen), max_tokens)):
@@ -78,12 +78,12 @@ class Documents(Arrays):
             lengths = self.offsets[windows + 1] - self.offsets[windows]
             size = int(lengths.sum())
             cuts = even_cuts(lengths, max_tokens if size > 2 * max_tokens else size)
-            parts = [(self._pack(windows[a:b]), b - a) for a, b in pairwise(cuts)]
+            parts = [(self._pack(windows[a:b], filled), b - a) for a, b in pairwise(cuts)]
             yield DocumentBatch(parts, layout, documents, size)
 
-    def _pack(self, windows: np.ndarray) -> Packed:
+    def _pack(self, windows: np.ndarray, filled: bool) -> Packed:
         lengths = self.offsets[windows + 1] - self.offsets[windows]
-        layout, source = with_filler(lengths)
+        layout, source = with_filler(lengths) if filled else (Layout(lengths), slice(None))
         rows, columns = windows[source][layout.rows.numpy()], layout.columns.numpy()
         ids: Tensor = torch.from_numpy(self.ids[self.offsets[rows] + columns]).long()
         segments = torch.from_numpy(columns >= self.seconds[rows]).long()

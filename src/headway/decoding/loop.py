@@ -1,6 +1,7 @@
 """The one decoding loop. Sequences join and leave a running batch, each with its own settings."""
 
 from collections import defaultdict, deque
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -8,14 +9,12 @@ from torch import Tensor
 
 from headway.decoding.sampling import Sampling, choose, constrain
 from headway.decoding.sequence import Beam, Sequence
-from headway.kernels.products import Prepared, fixed_weights
+from headway.engine import Inference
 from headway.nn import Cache, Packed, Transformer
-from headway.nn.cache import fewest_moves
 from headway.runtime import Runtime
 
 MAX_ROWS = 256
 _CACHE_BYTES = 1 << 30  # no more sequences join a cache of about this size
-_ROWS_TO_REPAY_PREPARING = 8
 _USUAL_NEW_TOKENS = 128
 
 Row = tuple[Sequence, Beam]
@@ -29,14 +28,15 @@ class Decoder:
         self.context = config.max_len
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
-        self.cache = Cache()
-        self._prepared: Prepared | None = None
+        self.cache: Any = Cache()
+        self._inference: Inference | None = None
         a_token = 8 * config.decoder_layers * (config.kv_heads or config.num_heads) * config.d_k
         self._most_tokens = _CACHE_BYTES // a_token
 
     @torch.inference_mode()
     def step(self) -> list[Sequence]:
         """Advance the running sequences by one token each, and return them."""
+        inference = self._inference or self._plan_for(self.waiting)
         rows, logits = self._rows_that_stay(), []
         if rows:
             logits.append(self.next_logits([beam.tokens[-1:] for _, beam in rows], self.cache))
@@ -44,12 +44,19 @@ class Decoder:
             new = [(sequence, beam) for sequence in joining for beam in sequence.beams]
             sources = [sequence.source for sequence, _ in new if sequence.source]
             histories = [self._history(*row) for row in new]
-            logits.append(self.next_logits(histories, fresh := Cache(), sources))
+            logits.append(self.next_logits(histories, fresh := inference.new_cache(), sources))
             self.cache.join(fresh)
             rows += new
         if rows:
             self._extend(rows, logits[0] if len(logits) == 1 else torch.cat(logits))
         return self.running
+
+    def _plan_for(self, sequences: Iterable[Sequence]) -> Inference:
+        new = [min(x.settings.max_new_tokens, x.limit, _USUAL_NEW_TOKENS) for x in sequences]
+        tokens = sum(self._size(each) * each.settings.num_beams for each in sequences)
+        self._inference = Inference(self.network, self.runtime, tokens, max(new, default=0))
+        self.cache = self._inference.new_cache()
+        return self._inference
 
     def next_logits(
         self,
@@ -61,17 +68,14 @@ class Decoder:
         runtime = self.runtime
         tokens = Packed.of(rows).to(runtime.device)
         source = Packed.of(sources).to(runtime.device) if sources else None
-        if self._prepared is None and len(rows) >= _ROWS_TO_REPAY_PREPARING:
-            self._prepared = {}
-        count = len(tokens.ids) + sum(map(len, sources or ()))
-        with (
-            runtime.active(),
-            runtime.autocast(count) if self._prepared is None else runtime.autocast(),
-            fixed_weights(self._prepared),
-            self.network.evaluating(),
-        ):
+        if self._inference is None:
+            count = sum(map(len, [*rows, *(sources or ())]))
+            self._inference = Inference(self.network, runtime, count)
+        with self._inference.active():
             hidden = self.network.hidden_states(tokens, source=source, cache=cache)
-            return self.network.head(hidden[tokens.layout.offsets[1:] - 1]).float().cpu()
+            if len(hidden) > len(rows):
+                hidden = hidden[tokens.layout.offsets[1:] - 1]
+            return self.network.head(hidden).float().cpu()
 
     def _rows_that_stay(self) -> list[Row]:
         """Finished rows leave. So do rows whose context is full, to come back with half of it."""
@@ -83,7 +87,7 @@ class Decoder:
                 self.waiting.appendleft(sequence)
         self.running = going_on
         rows = [(sequence, beam) for sequence in going_on for beam in sequence.beams]
-        rows = [rows[index] for index in fewest_moves([beam.row for _, beam in rows])]
+        rows = [rows[index] for index in self.cache.best_order([beam.row for _, beam in rows])]
         if (places := [beam.row for _, beam in rows]) != list(range(len(lengths))):
             self.cache.keep(places)
         return rows

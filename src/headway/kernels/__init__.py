@@ -2,18 +2,19 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import cache
-from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from torch import Tensor
 
 from headway.kernels import plain
+from headway.kernels.cached import is_compiled, mark_compiled
 from headway.kernels.layout import Layout
 
-_forms: ContextVar[ModuleType] = ContextVar("kernel forms", default=plain)
+_forms: ContextVar[Any] = ContextVar("kernel forms", default=plain)
 
 
 @cache
@@ -22,19 +23,24 @@ def _tuned_forms() -> ModuleType:
     from headway.kernels.check import agrees_with_plain
 
     if agrees_with_plain(cpu):
+        mark_compiled("training")
         return cpu
     warnings.warn("The CPU kernels are wrong on this machine; using plain PyTorch.", stacklevel=1)
     return plain
 
 
 @contextmanager
-def tuned(enabled: bool = True) -> Iterator[None]:
-    """Use the Numba kernels in this block. They compile on first use and are cached on disk."""
-    token = _forms.set(_tuned_forms() if enabled else plain)
+def using(forms: Any) -> Iterator[None]:
+    token = _forms.set(forms)
     try:
         yield
     finally:
         _forms.reset(token)
+
+
+def tuned(enabled: bool = True) -> AbstractContextManager[None]:
+    """Use the Numba kernels in this block. They compile on first use and are cached on disk."""
+    return using(_tuned_forms() if enabled else plain)
 
 
 def are_tuned() -> bool:
@@ -43,27 +49,23 @@ def are_tuned() -> bool:
 
 def compiled() -> bool:
     """Whether the Numba kernels are in their cache, so that `tuned()` starts at once."""
-    from headway.kernels import rowwise
-
-    source = Path(rowwise.__file__).with_name("flash.py")
-    cached = Path(rowwise.rotate.stats.cache_path).glob("flash.attend_backward*.nbi")
-    return any(path.stat().st_mtime >= source.stat().st_mtime for path in cached)
+    return is_compiled("training")
 
 
 def rms_norm(x: Tensor, eps: float, gain: Tensor | None = None) -> Tensor:
     return _forms.get().rms_norm(x, eps, gain)
 
 
+def layer_norm(x: Tensor, eps: float, gain: Tensor | None, bias: Tensor | None) -> Tensor:
+    return _forms.get().layer_norm(x, eps, gain, bias)
+
+
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return _forms.get().rotate(x, cos, sin)
 
 
-def squared_relu(x: Tensor) -> Tensor:
-    return _forms.get().squared_relu(x)
-
-
-def smooth_relu(x: Tensor, kind: str, gated: bool = False) -> Tensor:
-    return _forms.get().smooth_relu(x, kind, gated)
+def activate(x: Tensor, kind: str, gated: bool = False) -> Tensor:
+    return _forms.get().activate(x, kind, gated)
 
 
 def dropout(x: Tensor, rate: float, residual: Tensor | None = None) -> Tensor:

@@ -21,9 +21,9 @@ def _results(forms: ModuleType) -> list[Tensor]:
     x, direction = torch.randn(2, 40, 2, 32, generator=random, dtype=torch.float32, device="cpu")
     x, turn = x.clone().requires_grad_(), direction[:, 0, :16]
     query = forms.rotate(forms.rms_norm(x, 1e-6, x[0, 0]), turn.cos(), turn.sin())
-    value, bias = forms.squared_relu(x), x.flatten()[: 2 * 73].view(2, 73)
+    value, bias = forms.activate(x, "relu2"), x.flatten()[: 2 * 73].view(2, 73)
     attended = forms.packed_attention(query, x, value, layout, layout, True, None, 0.2, bias)
-    gated = forms.smooth_relu(attended.flatten(1), "gelu_tanh", True)
+    gated = forms.activate(attended.flatten(1), "gelu_tanh", True)
     out = forms.dropout(attended + gated[:, None], 0.0, x)
     logits = out.detach().flatten(1).clone()
     losses = forms.cross_entropy(logits, layout.columns, True, 0.1)

@@ -5,24 +5,20 @@ take, and otherwise uses its plain form.
 """
 
 import math
-import threading
-from collections.abc import Callable
 from typing import Any
 
-import numba
 import torch
 from torch import Tensor
 from torch.autograd import Function
 from torch.nn import functional as F
 
 from headway.kernels import flash, plain, rowwise
+from headway.kernels.launch import launch
 from headway.kernels.layout import Layout
-from headway.kernels.simd import LANES, Matrix
+from headway.kernels.simd import LANES
 
-_NOTHING = Matrix(0, 0, 0)
 # Both are x σ(a x + b x³), since (1 + tanh(y)) / 2 = σ(2y).
 _SIGMOID_OF = {"silu": (1.0, 0.0), "gelu_tanh": (1.5957691216, 1.5957691216 * 0.044715)}
-_one_at_a_time = threading.Lock()  # Numba's portable thread pool aborts on concurrent calls
 
 
 def _fits(multiple: int, *tensors: Tensor) -> bool:
@@ -30,28 +26,6 @@ def _fits(multiple: int, *tensors: Tensor) -> bool:
         x.is_cpu and x.dtype in (torch.float32, torch.bfloat16) and x.shape[-1] % multiple == 0
         for x in tensors
     )
-
-
-def _launch(kernel: Callable[..., None], *arguments: Any) -> None:
-    """Call a kernel on torch's number of threads, giving it each tensor as `[first axis, rest]`."""
-    held = [_as_rows(x) if isinstance(x, Tensor) else x for x in arguments]
-    held = [_NOTHING if x is None else x for x in held]
-    views = [
-        Matrix(x.data_ptr(), x.stride(0) * x.itemsize, x.itemsize) if isinstance(x, Tensor) else x
-        for x in held
-    ]
-    threads = torch.get_num_threads()
-    with _one_at_a_time:
-        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
-        kernel(*views)
-    if torch.get_num_threads() != threads:  # starting Numba's pool resets OpenMP's count
-        torch.set_num_threads(threads)
-
-
-def _as_rows(x: Tensor) -> Tensor:
-    if x.is_contiguous() or x[0].is_contiguous():
-        return x
-    return x.contiguous()
 
 
 def _new_like(x: Tensor) -> Tensor:
@@ -67,7 +41,7 @@ class _RMSNorm(Function):
     def forward(ctx: Any, x: Tensor, eps: float, gain: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, row := None if gain is None else gain[None])
         ctx.sizes = *_shape(x), x.shape[-1], eps
-        _launch(rowwise.rms_norm, x, row, out := _new_like(x), *ctx.sizes)
+        launch(rowwise.rms_norm, x, row, out := _new_like(x), *ctx.sizes)
         return out
 
     @staticmethod
@@ -75,7 +49,7 @@ class _RMSNorm(Function):
         (x, gain), threads = ctx.saved_tensors, torch.get_num_threads()
         out = _new_like(x)
         shares = gain.new_zeros(threads, x.shape[-1]) if ctx.needs_input_grad[2] else None
-        _launch(rowwise.rms_norm_backward, x, gain, grad, out, shares, *ctx.sizes, threads)
+        launch(rowwise.rms_norm_backward, x, gain, grad, out, shares, *ctx.sizes, threads)
         return out, None, None if shares is None else shares.sum(0)
 
 
@@ -86,11 +60,14 @@ def rms_norm(x: Tensor, eps: float, gain: Tensor | None = None) -> Tensor:
     return _RMSNorm.apply(x, eps, gain)
 
 
+layer_norm = plain.layer_norm
+
+
 class _Rotate(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
         ctx.turn_back = cos, sin, -sign
-        _launch(rowwise.rotate, x, cos, sin, out := _new_like(x), *_shape(x), cos.shape[1], sign)
+        launch(rowwise.rotate, x, cos, sin, out := _new_like(x), *_shape(x), cos.shape[1], sign)
         return out
 
     @staticmethod
@@ -108,18 +85,14 @@ class _SquaredReLU(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         ctx.save_for_backward(x)
-        _launch(rowwise.relu_times, x, x, out := _new_like(x), *_shape(x), 1.0)
+        launch(rowwise.relu_times, x, x, out := _new_like(x), *_shape(x), 1.0)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         (x,) = ctx.saved_tensors
-        _launch(rowwise.relu_times, x, grad, out := _new_like(x), *_shape(x), 2.0)
+        launch(rowwise.relu_times, x, grad, out := _new_like(x), *_shape(x), 2.0)
         return out
-
-
-def squared_relu(x: Tensor) -> Tensor:
-    return _SquaredReLU.apply(x) if _fits(LANES, x) and x.dim() > 1 else plain.squared_relu(x)
 
 
 class _SmoothReLU(Function):
@@ -128,19 +101,22 @@ class _SmoothReLU(Function):
         ctx.save_for_backward(x)
         out = x.new_empty(len(x), x.shape[1] // (1 + gated))
         ctx.job = *out.shape, gated, *_SIGMOID_OF[kind]
-        _launch(rowwise.smooth_relu, x, out, *ctx.job)
+        launch(rowwise.smooth_relu, x, out, *ctx.job)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         (x,) = ctx.saved_tensors
-        _launch(rowwise.smooth_relu_backward, x, grad, out := _new_like(x), *ctx.job)
+        launch(rowwise.smooth_relu_backward, x, grad, out := _new_like(x), *ctx.job)
         return out, None, None
 
 
-def smooth_relu(x: Tensor, kind: str, gated: bool = False) -> Tensor:
-    fits = _fits(LANES * (1 + gated), x) and x.dim() == 2
-    return (_SmoothReLU.apply if fits else plain.smooth_relu)(x, kind, gated)
+def activate(x: Tensor, kind: str, gated: bool = False) -> Tensor:
+    if _fits(LANES * (1 + gated), x) and x.dim() == 2 and kind in _SIGMOID_OF:
+        return _SmoothReLU.apply(x, kind, gated)
+    if _fits(LANES, x) and x.dim() > 1 and kind == "relu2" and not gated:
+        return _SquaredReLU.apply(x)
+    return plain.activate(x, kind, gated)
 
 
 class _Dropout(Function):
@@ -148,13 +124,13 @@ class _Dropout(Function):
     def forward(ctx: Any, x: Tensor, rate: float, residual: Tensor | None) -> Tensor:
         ctx.dtype, ctx.draw = x.dtype, (rate, int(torch.randint(2**31, ())) if rate else 0)
         out = _new_like(x if residual is None else residual)
-        _launch(rowwise.dropout, x, residual, out, *_shape(x), *ctx.draw)
+        launch(rowwise.dropout, x, residual, out, *_shape(x), *ctx.draw)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor | None]:
         out = grad.new_empty(grad.shape, dtype=ctx.dtype)
-        _launch(rowwise.dropout, grad, None, out, *_shape(grad), *ctx.draw)
+        launch(rowwise.dropout, grad, None, out, *_shape(grad), *ctx.draw)
         return out, None, grad if ctx.needs_input_grad[2] else None
 
 
@@ -193,7 +169,7 @@ class _PackedAttention(Function):
         sizes = queries.offsets, keys.offsets, heads, d_k
         ctx.job = *sizes, float(scale), back, 0 if causal else back, middle, scratch, threads
         ctx.save_for_backward(q, k, v, bias, log_sums)
-        _launch(flash.attend, q, k, v, bias, out, log_sums, *ctx.job)
+        launch(flash.attend, q, k, v, bias, out, log_sums, *ctx.job)
         return out
 
     @staticmethod
@@ -202,7 +178,7 @@ class _PackedAttention(Function):
         grads, shares = [_new_like(x) for x in inputs], None
         if bias is not None and ctx.needs_input_grad[-1]:
             shares = bias.new_zeros(ctx.threads * len(bias), bias.shape[1])
-        _launch(flash.attend_backward, *inputs, bias, grad, log_sums, *grads, shares, *ctx.job)
+        launch(flash.attend_backward, *inputs, bias, grad, log_sums, *grads, shares, *ctx.job)
         if shares is not None:
             shares = shares.view(-1, *bias.shape).sum(0)[:, flash.BLOCK : -flash.BLOCK]
         return *grads, None, None, None, None, None, shares
@@ -219,6 +195,7 @@ def packed_attention(
     scale: float | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
+    key, value = plain.for_each_head(query, key), plain.for_each_head(query, value)
     fits = (
         _fits(flash.BLOCK, query, key, value)
         and (len(query), len(key)) == (queries.offsets[-1], keys.offsets[-1])
@@ -237,11 +214,11 @@ def cross_entropy(
     logits: Tensor, targets: Tensor, gradient: bool, smoothing: float = 0.0
 ) -> Tensor:
     rows, vocabulary = logits.shape
-    fits = _fits(1, logits) and logits.is_contiguous() and targets.shape == (rows,)
+    fits = _fits(1, logits) and logits.stride(1) == 1 and targets.shape == (rows,)
     if not fits or vocabulary < LANES or targets.max() >= vocabulary:
         return plain.cross_entropy(logits, targets, gradient, smoothing)
     losses, wanted = torch.empty(rows, dtype=torch.float32), targets.contiguous().numpy()
-    _launch(rowwise.cross_entropy, logits, wanted, losses, vocabulary, gradient, float(smoothing))
+    launch(rowwise.cross_entropy, logits, wanted, losses, vocabulary, gradient, float(smoothing))
     return losses
 
 
@@ -253,7 +230,7 @@ def total_norm(tensors: list[Tensor]) -> Tensor:
     parts = []
     for x in tensors:
         if _is_matrix(x):
-            _launch(rowwise.sum_squares, x, sums := torch.empty(len(x)), *x.shape)
+            launch(rowwise.sum_squares, x, sums := torch.empty(len(x)), *x.shape)
             x = sums.sqrt_()
         parts.append(x.flatten().float())
     return torch.cat(parts).norm()
@@ -268,7 +245,7 @@ def adam(slots: list[plain.AdamSlot], step: plain.AdamStep) -> None:
             continue
         taken = float(count.add_(1))
         root = math.sqrt(1 - step.beta2**taken)
-        _launch(
+        launch(
             rowwise.adam, weight, grad, mean, variance, copy,
             *weight.shape, step.grad_scale, step.beta1, step.beta2, step.eps * root,
             step.lr * root / (1 - step.beta1**taken), 1.0 - step.lr * step.weight_decay,

@@ -8,11 +8,10 @@ key's, so it reaches to both sides of its address.
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numba import njit, prange, typeof, types
+from numba import prange
 from numpy.typing import NDArray
 
 from headway.kernels.simd import (
@@ -30,25 +29,13 @@ from headway.kernels.simd import (
     log,
     maximum,
     put,
+    routine,
     store,
     transposed,
 )
 
 BLOCK = 2 * LANES  # queries at a time
 Offsets = NDArray[np.int64]
-
-
-def _function(function: Callable[..., None]) -> Any:
-    """Compile once, for the annotated types, rather than again for each constant argument."""
-    known = {
-        Matrix: typeof(Matrix(0, 0, 0)),
-        int: types.int64,
-        float: types.float32,
-        bool: types.boolean,
-    }
-    *arguments, _ = function.__annotations__.values()
-    signature = tuple(known[argument] for argument in arguments)
-    return njit(signature, error_model="numpy", cache=True)(function)
 
 
 def scratch_floats(longest_keys: int, d_k: int) -> int:
@@ -78,7 +65,7 @@ def _write(out: Matrix, row: int, column: int, left: Any, right: Any, keep: bool
     store(out, row, column + LANES, right)
 
 
-@_function
+@routine
 def _multiply(
     a: Matrix, b: Matrix, out: Matrix, rows: int, depth: int, columns: int, keep: bool
 ) -> None:
@@ -101,7 +88,7 @@ def _multiply(
             _write(out, i + 3, left, l3, r3, keep)
 
 
-@_function
+@routine
 def _copy(source: Matrix, out: Matrix, rows: int, padded: int, columns: int, scale: float) -> None:
     """out = source * scale, then zeros up to `padded` rows."""
     for row in range(padded):
@@ -109,7 +96,7 @@ def _copy(source: Matrix, out: Matrix, rows: int, padded: int, columns: int, sca
             store(out, row, column, load(source, row, column) * scale if row < rows else fill(0))
 
 
-@_function
+@routine
 def _transpose(block: Matrix, out: Matrix, columns: int) -> None:
     block, out = Matrix(block.address, block.row_bytes, 4), Matrix(out.address, 4 * BLOCK, 4)
     for column in range(columns):
@@ -117,7 +104,7 @@ def _transpose(block: Matrix, out: Matrix, columns: int) -> None:
             put(out, column, row, get(block, row, column))
 
 
-@_function
+@routine
 def _score(
     k: Matrix, q_t: Matrix, scores: Matrix, bias: Matrix,
     keys: int, d_k: int, first: int, back: int, ahead: int,
@@ -135,7 +122,7 @@ def _score(
             store(scores, key, lane, if_less(back, distance, -math.inf, score))
 
 
-@_function
+@routine
 def _forward(
     query: Matrix, key: Matrix, value: Matrix, bias: Matrix, out: Matrix, log_sums: Matrix,
     queries: int, keys: int, d_k: int, scale: float, back: int, ahead: int, scratch: Matrix,
@@ -172,7 +159,7 @@ def _forward(
                 store(out, first + row, column, load(q, row, column) * get(stats, 0, row))
 
 
-@_function
+@routine
 def _backward(
     query: Matrix, key: Matrix, value: Matrix, bias: Matrix, grad: Matrix, log_sums: Matrix,
     query_grad: Matrix, key_grad: Matrix, value_grad: Matrix, bias_grad: Matrix,

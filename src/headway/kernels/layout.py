@@ -44,6 +44,8 @@ class Layout:
 
     def means(self, packed: Tensor) -> Tensor:
         """`[tokens, width]` to each sequence's mean, `[sequences, width]`."""
+        if self.longest == 1 and self.is_rectangle:
+            return packed
         sums = packed.new_zeros(len(self.lengths), packed.shape[1])
         sums = sums.index_add(0, self.rows.to(packed.device), packed)
         return sums / torch.from_numpy(self.lengths).to(sums)[:, None]

@@ -31,8 +31,8 @@ def vocabulary_loss(
     counted = targets >= 0
     with torch.autocast(hidden.device.type, enabled=False):  # scores come from fp32 logits
         losses = [
-            kernels.cross_entropy(linear(rows, weight.float(), bias), wanted, gradient=False).sum()
-            for rows, wanted in _chunks(weight, hidden[counted].float(), targets[counted])
+            kernels.cross_entropy(linear(rows, weight, bias), wanted, gradient=False).sum()
+            for rows, wanted in _chunks(weight, hidden[counted].to(weight.dtype), targets[counted])
             if len(rows)
         ]
     return sum(losses, start=torch.zeros((), device=weight.device))

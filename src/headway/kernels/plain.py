@@ -1,6 +1,8 @@
 """What each hot operation computes, in plain PyTorch. Tuned forms are tested against these."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -17,6 +19,11 @@ def rms_norm(x: Tensor, eps: float, gain: Tensor | None = None) -> Tensor:
     return x if gain is None else (x * gain).to(x.dtype)
 
 
+def layer_norm(x: Tensor, eps: float, gain: Tensor | None, bias: Tensor | None) -> Tensor:
+    """gain * (x - mean) / sqrt(variance + eps) + bias, over the last axis."""
+    return F.layer_norm(x, x.shape[-1:], gain, bias, eps)
+
+
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Turn the pairs (i, i + d_k/2) of x `[..., heads, d_k]` by the angles `[..., d_k/2]`."""
     first, second = x.chunk(2, dim=-1)
@@ -24,17 +31,28 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
 
 
-def squared_relu(x: Tensor) -> Tensor:
-    positive = F.relu(x)
-    return positive * positive
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": F.relu,
+    "relu2": lambda x: (positive := F.relu(x)) * positive,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
+    "tanh": F.tanh,
+}
 
 
-def smooth_relu(x: Tensor, kind: str, gated: bool = False) -> Tensor:
-    """silu or gelu_tanh. If `gated`, of the first half of the last axis, times the second half."""
+def activate(x: Tensor, kind: str, gated: bool = False) -> Tensor:
+    """If `gated`, of the first half of the last axis, times the second half."""
     if gated:
         gate, value = x.chunk(2, dim=-1)
-        return smooth_relu(gate, kind) * value
-    return F.silu(x) if kind == "silu" else F.gelu(x, approximate="tanh")
+        return ACTIVATIONS[kind](gate) * value
+    return ACTIVATIONS[kind](x)
+
+
+def for_each_head(query: Tensor, shared: Tensor) -> Tensor:
+    """Keys or values `[..., heads, d_k]`, repeated for the query heads that share each."""
+    group = query.shape[-2] // shared.shape[-2]
+    return shared if group == 1 else shared.repeat_interleave(group, dim=-2)
 
 
 def by_distance(bias: Tensor, queries: Tensor, keys: int) -> Tensor:
@@ -65,7 +83,7 @@ def packed_attention(
 ) -> Tensor:
     """Attention within each sequence, on `[tokens, heads, d_k]`, to keys within any `reach`."""
     q = queries.pad(query).transpose(1, 2)  # [sequences, heads, longest, d_k]
-    k, v = keys.pad(key).transpose(1, 2), keys.pad(value).transpose(1, 2)
+    k, v = (keys.pad(for_each_head(query, x)).transpose(1, 2) for x in (key, value))
     # Padding lies in the future, so the causal mask already hides it.
     mask = None if causal or keys.is_rectangle else keys.mask(key.device)[:, None, None]
     if reach is not None and reach < keys.longest - 1:

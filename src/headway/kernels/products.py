@@ -1,16 +1,17 @@
 """Products with weights that stay fixed for a while, and so can be laid out once for the CPU."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import wraps
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-Prepared = dict[tuple[int, int, torch.dtype], Tensor]  # by address, rows and type
+Method = TypeVar("Method", bound=Callable[..., Tensor])
 
-_prepared: ContextVar[Prepared | None] = ContextVar("prepared weights", default=None)
 _USUAL_ROWS = 128
 # oneDNN's operators are private, so they are reached from this file alone.
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and all(
@@ -18,22 +19,65 @@ _HAS_ONEDNN = torch.backends.mkldnn.is_available() and all(
 )
 
 
+class Weights:
+    """As they are. Subclasses keep copies, and must be dropped before any weight changes."""
+
+    def linear(self, x: Any, weight: Tensor, bias: Tensor | None, outputs: slice | None) -> Any:
+        return F.linear(x, *_rows(weight, bias, outputs))
+
+    def run(self, layers: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        return layers(*arguments)
+
+
+class OneDNNWeights(Weights):
+    def __init__(self) -> None:
+        self._copies: dict[tuple[int, int, torch.dtype], Tensor] = {}  # by address, rows and type
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, outputs: slice | None) -> Any:
+        weight, bias = _rows(weight, bias, outputs)
+        if not (_HAS_ONEDNN and x.is_cpu):
+            return F.linear(x, weight, bias)
+        casting = torch.is_autocast_enabled("cpu")
+        dtype = torch.get_autocast_dtype("cpu") if casting else weight.dtype
+        if (key := (weight.data_ptr(), len(weight), dtype)) not in self._copies:
+            copy = torch.ops.mkldnn._reorder_linear_weight(weight.to(dtype), _USUAL_ROWS)
+            self._copies[key] = copy
+        copy, bias = self._copies[key], None if bias is None else bias.to(dtype)
+        return torch.ops.mkldnn._linear_pointwise(x.to(dtype), copy, bias, "none", [], "")
+
+
+def _rows(weight: Tensor, bias: Tensor | None, rows: slice | None) -> tuple[Tensor, Tensor | None]:
+    if rows is None:
+        return weight, bias
+    return weight[rows], None if bias is None else bias[rows]
+
+
+_AS_THEY_ARE = Weights()
+_weights: ContextVar[Weights] = ContextVar("fixed weights", default=_AS_THEY_ARE)
+
+
 @contextmanager
-def fixed_weights(prepared: Prepared | None) -> Iterator[None]:
-    """Keep prepared copies in `prepared`, which its owner must drop before any weight changes."""
-    token = _prepared.set(prepared)
+def fixed_weights(weights: Weights) -> Iterator[None]:
+    token = _weights.set(weights)
     try:
         yield
     finally:
-        _prepared.reset(token)
+        _weights.reset(token)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    prepared = _prepared.get()
-    if prepared is None or torch.is_grad_enabled() or not (_HAS_ONEDNN and x.is_cpu):
-        return F.linear(x, weight, bias)
-    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else weight.dtype
-    if (key := (weight.data_ptr(), len(weight), dtype)) not in prepared:
-        prepared[key] = torch.ops.mkldnn._reorder_linear_weight(weight.to(dtype), _USUAL_ROWS)
-    bias = None if bias is None else bias.to(dtype)
-    return torch.ops.mkldnn._linear_pointwise(x.to(dtype), prepared[key], bias, "none", [], "")
+def _in_force() -> Weights:
+    return _AS_THEY_ARE if torch.is_grad_enabled() else _weights.get()
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, outputs: slice | None = None) -> Tensor:
+    return _in_force().linear(x, weight, bias, outputs)
+
+
+def replayable(layers: Method) -> Method:
+    """Lets `headway.engine` record what this does once, and then repeat it without Python."""
+
+    @wraps(layers)
+    def run(*arguments: Any) -> Tensor:
+        return _in_force().run(layers, *arguments)
+
+    return run  # type: ignore[return-value]

@@ -20,6 +20,7 @@ from headway.kernels.simd import (
     max_lanes,
     maximum,
     put,
+    sigmoid,
     sqrt,
     store,
     sum_lanes,
@@ -74,18 +75,25 @@ def rms_norm_backward(
                         store(gain_grads, thread, column, total)
 
 
+@helper
+def rotate_row(
+    x: Matrix, cos: Matrix, sin: Matrix, out: Matrix, row: int, columns: int, half: int, sign: int
+) -> None:
+    for head in range(0, columns, 2 * half):
+        for pair in range(0, half, LANES):
+            first, second = load(x, row, head + pair), load(x, row, head + half + pair)
+            c, s = load(cos, row, pair), load(sin, row, pair) * sign
+            store(out, row, head + pair, first * c - second * s)
+            store(out, row, head + half + pair, second * c + first * s)
+
+
 @kernel
 def rotate(
     x: Matrix, cos: Matrix, sin: Matrix, out: Matrix, rows: int, columns: int, half: int, sign: int
 ) -> None:
     """Rotate each head; `sign` -1 turns back, which is also the gradient."""
     for row in prange(rows):
-        for head in range(0, columns, 2 * half):
-            for pair in range(0, half, LANES):
-                first, second = load(x, row, head + pair), load(x, row, head + half + pair)
-                c, s = load(cos, row, pair), load(sin, row, pair) * sign
-                store(out, row, head + pair, first * c - second * s)
-                store(out, row, head + half + pair, second * c + first * s)
+        rotate_row(x, cos, sin, out, np.int64(row), columns, half, sign)
 
 
 @kernel
@@ -98,11 +106,6 @@ def relu_times(x: Matrix, y: Matrix, out: Matrix, rows: int, columns: int, scale
             )
 
 
-@helper
-def _sigmoid(x: Any) -> Any:
-    return 1 / (1 + exp(0.0 - maximum(x, -40.0)))
-
-
 @kernel
 def smooth_relu(
     x: Matrix, out: Matrix, rows: int, columns: int, gated: bool, linear: float, cubic: float
@@ -111,7 +114,7 @@ def smooth_relu(
     for row in prange(rows):
         for column in range(0, columns, LANES):
             value = load(x, row, column)
-            value *= _sigmoid(value * (linear + cubic * value * value))
+            value *= sigmoid(value * (linear + cubic * value * value))
             store(out, row, column, value * load(x, row, columns + column) if gated else value)
 
 
@@ -124,7 +127,7 @@ def smooth_relu_backward(
         for column in range(0, columns, LANES):
             value, g = load(x, row, column), load(grad, row, column)
             bend = cubic * value * value
-            share = _sigmoid(value * (linear + bend))
+            share = sigmoid(value * (linear + bend))
             if gated:
                 store(out, row, columns + column, g * value * share)
                 g *= load(x, row, columns + column)

@@ -6,21 +6,26 @@ their vectors out. LLVM maps them to AVX-512, AVX2 or NEON registers.
 
 import operator
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from llvmlite import binding, ir
-from numba import njit, types
+from numba import njit, typeof, types
 from numba.core import cgutils, config
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from headway.kernels.cached import SOURCES
 
 _FEATURES = config.CPU_FEATURES
 if _FEATURES is None:
     _FEATURES = binding.get_host_cpu_features().flatten()
-LANES = 16 if "+avx512f" in _FEATURES else 8
+FEATURES = {name[1:] for name in _FEATURES.split(",") if name.startswith("+")}
+LANES = 16 if "avx512f" in FEATURES else 8
+HAS_BF16 = {"avx512f", "avx512bf16"} <= FEATURES
 
-_FLOATS = ir.VectorType(ir.FloatType(), LANES)
-_WORDS = ir.VectorType(ir.IntType(32), LANES)
-_HALVES = ir.VectorType(ir.IntType(16), LANES)
+FLOATS = ir.VectorType(ir.FloatType(), LANES)
+WORDS = ir.VectorType(ir.IntType(32), LANES)
+HALVES = ir.VectorType(ir.IntType(16), LANES)
 
 
 class Matrix(NamedTuple):
@@ -41,10 +46,10 @@ Vector = _VectorType("Vector")
 @register_model(_VectorType)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, numba_type: Any) -> None:
-        super().__init__(manager, numba_type, _FLOATS)
+        super().__init__(manager, numba_type, FLOATS)
 
 
-def _instruction(result: Any, *arguments: Any) -> Callable[[Callable[..., Any]], Any]:
+def instruction(result: Any, *arguments: Any) -> Callable[[Callable[..., Any]], Any]:
     """Turn `emit(builder, *values)` into a function that kernels can call.
 
     Scalars passed for a `Vector` fill every lane.
@@ -70,22 +75,26 @@ def _cast(context: Any, builder: Any, value: Any, given: Any, wanted: Any) -> An
         return Matrix(*cgutils.unpack_tuple(builder, value))
     if wanted != Vector or given == Vector:
         return context.cast(builder, value, given, wanted)
-    return _fill(builder, context.cast(builder, value, given, types.float32), _FLOATS)
+    return broadcast(builder, context.cast(builder, value, given, types.float32), FLOATS)
 
 
-def _fill(builder: Any, scalar: Any, vector_type: Any) -> Any:
+def broadcast(builder: Any, scalar: Any, vector_type: Any) -> Any:
     empty = ir.Constant(vector_type, ir.Undefined)
     first = builder.insert_element(empty, scalar, ir.IntType(32)(0))
-    return builder.shuffle_vector(first, empty, _WORDS(0))
+    return builder.shuffle_vector(first, empty, WORDS(0))
 
 
-def _call(builder: Any, name: str, result: Any, *values: Any, **flags: Any) -> Any:
+def call(builder: Any, name: str, result: Any, *values: Any, **flags: Any) -> Any:
     signature = ir.FunctionType(result, [value.type for value in values])
-    function = cgutils.get_or_insert_function(builder.module, signature, f"{name}.v{LANES}f32")
+    function = cgutils.get_or_insert_function(builder.module, signature, name)
     return builder.call(function, values, **flags)
 
 
-def _define_operator(symbol: Any, instruction: str) -> None:
+def _call(builder: Any, name: str, result: Any, *values: Any, **flags: Any) -> Any:
+    return call(builder, f"{name}.v{LANES}f32", result, *values, **flags)
+
+
+def _define_operator(symbol: Any, name: str) -> None:
     @type_callable(symbol)
     def result_type(context: Any) -> Any:
         return lambda left, right: Vector if Vector in (left, right) else None
@@ -94,7 +103,7 @@ def _define_operator(symbol: Any, instruction: str) -> None:
         pair = [
             _cast(context, builder, *a, Vector) for a in zip(values, signature.args, strict=True)
         ]
-        return getattr(builder, instruction)(*pair, flags=["contract"])
+        return getattr(builder, name)(*pair, flags=["contract"])
 
     for pair in (Vector, Vector), (Vector, types.Number), (types.Number, Vector):
         lower_builtin(symbol, *pair)(generate)
@@ -110,7 +119,7 @@ for _symbols, _name in [
         _define_operator(_symbol, _name)
 
 
-def _pointer(builder: Any, matrix: Matrix, row: Any, column: Any, pointee: Any) -> Any:
+def pointer(builder: Any, matrix: Matrix, row: Any, column: Any, pointee: Any) -> Any:
     offset = builder.add(
         builder.mul(row, matrix.row_bytes), builder.mul(column, matrix.column_bytes)
     )
@@ -127,108 +136,142 @@ def _by_type(builder: Any, matrix: Matrix) -> Any:
     return builder.if_else(builder.icmp_signed("==", matrix.column_bytes, ir.IntType(64)(2)))
 
 
-@_instruction(Vector, Matrix, types.int64, types.int64)
+@instruction(Vector, Matrix, types.int64, types.int64)
 def load(builder: Any, matrix: Matrix, row: Any, column: Any) -> Any:
     """`matrix[row, column : column + LANES]`."""
-    result = cgutils.alloca_once(builder, _FLOATS)
+    result = cgutils.alloca_once(builder, FLOATS)
     with _by_type(builder, matrix) as (bf16, fp32):
         with bf16:  # the upper half of a float32
-            halves = builder.load(_pointer(builder, matrix, row, column, _HALVES), align=2)
-            words = builder.shl(builder.zext(halves, _WORDS), _WORDS(16))
-            builder.store(builder.bitcast(words, _FLOATS), result)
+            halves = builder.load(pointer(builder, matrix, row, column, HALVES), align=2)
+            words = builder.shl(builder.zext(halves, WORDS), WORDS(16))
+            builder.store(builder.bitcast(words, FLOATS), result)
         with fp32:
-            floats = builder.load(_pointer(builder, matrix, row, column, _FLOATS), align=4)
+            floats = builder.load(pointer(builder, matrix, row, column, FLOATS), align=4)
             builder.store(floats, result)
     return builder.load(result)
 
 
-@_instruction(types.void, Matrix, types.int64, types.int64, Vector)
+def to_bf16(builder: Any, vector: Any) -> Any:
+    """To the nearest, ties to even. The NaN that arithmetic makes stays a NaN."""
+    if HAS_BF16:
+        return call(builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", HALVES, vector)
+    words = builder.bitcast(vector, WORDS)
+    odd = builder.and_(builder.lshr(words, WORDS(16)), WORDS(1))
+    words = builder.add(words, builder.add(odd, WORDS(0x7FFF)))
+    return builder.trunc(builder.lshr(words, WORDS(16)), HALVES)
+
+
+@instruction(types.void, Matrix, types.int64, types.int64, Vector)
 def store(builder: Any, matrix: Matrix, row: Any, column: Any, vector: Any) -> None:
     """`matrix[row, column : column + LANES] = vector`."""
     with _by_type(builder, matrix) as (bf16, fp32):
-        with bf16:  # round to nearest, ties to even; the NaN that arithmetic makes stays a NaN
-            words = builder.bitcast(vector, _WORDS)
-            odd = builder.and_(builder.lshr(words, _WORDS(16)), _WORDS(1))
-            words = builder.add(words, builder.add(odd, _WORDS(0x7FFF)))
-            halves = builder.trunc(builder.lshr(words, _WORDS(16)), _HALVES)
-            builder.store(halves, _pointer(builder, matrix, row, column, _HALVES), align=2)
+        with bf16:
+            halves = to_bf16(builder, vector)
+            builder.store(halves, pointer(builder, matrix, row, column, HALVES), align=2)
         with fp32:
-            builder.store(vector, _pointer(builder, matrix, row, column, _FLOATS), align=4)
+            builder.store(vector, pointer(builder, matrix, row, column, FLOATS), align=4)
 
 
-@_instruction(types.float32, Matrix, types.int64, types.int64)
+@instruction(types.float32, Matrix, types.int64, types.int64)
 def get(builder: Any, matrix: Matrix, row: Any, column: Any) -> Any:
     """`matrix[row, column]`, of an fp32 matrix."""
-    return builder.load(_pointer(builder, matrix, row, column, ir.FloatType()))
+    return builder.load(pointer(builder, matrix, row, column, ir.FloatType()))
 
 
-@_instruction(types.void, Matrix, types.int64, types.int64, types.float32)
+@instruction(types.void, Matrix, types.int64, types.int64, types.float32)
 def put(builder: Any, matrix: Matrix, row: Any, column: Any, value: Any) -> None:
     """`matrix[row, column] = value`, of an fp32 matrix."""
-    builder.store(value, _pointer(builder, matrix, row, column, ir.FloatType()))
+    builder.store(value, pointer(builder, matrix, row, column, ir.FloatType()))
 
 
-@_instruction(Vector, Vector)
+@instruction(types.int64, types.int64, types.int64)
+def get_long(builder: Any, address: Any, index: Any) -> Any:
+    """From an array of int64."""
+    table = Matrix(address, index.type(0), index.type(8))
+    return builder.load(pointer(builder, table, index, index, index.type))
+
+
+@instruction(Vector, Vector)
 def fill(builder: Any, value: Any) -> Any:
     """`value` in every lane."""
     return value
 
 
-@_instruction(Vector, Vector)
+@instruction(Vector, Vector)
 def count_from(builder: Any, start: Any) -> Any:
     """`start`, `start + 1`, ..."""
-    return builder.fadd(start, _FLOATS([float(lane) for lane in range(LANES)]))
+    return builder.fadd(start, FLOATS([float(lane) for lane in range(LANES)]))
 
 
-@_instruction(Vector, Vector, Vector, Vector, Vector)
+@instruction(Vector, Vector, Vector, Vector, Vector)
 def if_less(builder: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
     """`then if left < right else otherwise`, lane by lane."""
     return builder.select(builder.fcmp_ordered("<", left, right), then, otherwise)
 
 
-@_instruction(types.float32, Vector)
+@instruction(types.float32, Vector)
 def sum_lanes(builder: Any, vector: Any) -> Any:
     zero = ir.FloatType()(0)
     return _call(builder, "llvm.vector.reduce.fadd", zero.type, zero, vector, fastmath=["reassoc"])
 
 
-@_instruction(types.float32, Vector)
+@instruction(types.float32, Vector)
 def max_lanes(builder: Any, vector: Any) -> Any:
-    return _call(builder, "llvm.vector.reduce.fmax", ir.FloatType(), vector)
+    return _call(builder, "llvm.vector.reduce.fmax", ir.FloatType(), vector, fastmath=["nnan"])
 
 
-@_instruction(Vector, Vector)
+@instruction(Vector, Vector)
 def log(builder: Any, vector: Any) -> Any:
-    return _call(builder, "llvm.log", _FLOATS, vector)
+    return _call(builder, "llvm.log", FLOATS, vector)
 
 
-@_instruction(Vector, Vector)
+@instruction(Vector, Vector)
 def sqrt(builder: Any, vector: Any) -> Any:
-    return _call(builder, "llvm.sqrt", _FLOATS, vector)
+    return _call(builder, "llvm.sqrt", FLOATS, vector)
 
 
-@_instruction(Vector, Vector)
-def _round(builder: Any, vector: Any) -> Any:
-    return _call(builder, "llvm.rint", _FLOATS, vector)
+@instruction(Vector, Vector)
+def rounded(builder: Any, vector: Any) -> Any:
+    return _call(builder, "llvm.rint", FLOATS, vector)
 
 
-@_instruction(Vector, Vector)
+@instruction(Vector, Vector)
 def _two_to_the(builder: Any, whole: Any) -> Any:
-    exponent = builder.add(builder.fptosi(whole, _WORDS), _WORDS(127))
-    return builder.bitcast(builder.shl(exponent, _WORDS(23)), _FLOATS)
+    exponent = builder.add(builder.fptosi(whole, WORDS), WORDS(127))
+    return builder.bitcast(builder.shl(exponent, WORDS(23)), FLOATS)
 
 
-@_instruction(Vector, types.int32)
+@instruction(Vector, types.int32)
 def uniform(builder: Any, counter: Any) -> Any:
     """Numbers in [0, 1) that depend only on `counter + lane`, by MurmurHash3's finaliser."""
-    bits = builder.add(_fill(builder, counter, _WORDS), _WORDS(list(range(LANES))))
+    bits = builder.add(broadcast(builder, counter, WORDS), WORDS(list(range(LANES))))
     for shift, multiplier in (16, 0x85EBCA6B), (13, 0xC2B2AE35):
-        bits = builder.mul(builder.xor(bits, builder.lshr(bits, _WORDS(shift))), _WORDS(multiplier))
-    return builder.fmul(builder.sitofp(builder.lshr(bits, _WORDS(8)), _FLOATS), _FLOATS(2.0**-24))
+        bits = builder.mul(builder.xor(bits, builder.lshr(bits, WORDS(shift))), WORDS(multiplier))
+    return builder.fmul(builder.sitofp(builder.lshr(bits, WORDS(8)), FLOATS), FLOATS(2.0**-24))
 
 
-helper = njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True)
-kernel = njit(error_model="numpy", parallel=True, nogil=True, cache=True)
+helper = njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, _nrt=False)
+
+
+def routine(function: Callable[..., None]) -> Any:
+    """A part of kernels that is compiled once, not again for each constant that it is given."""
+    known = {Matrix: typeof(Matrix(0, 0, 0)), int: types.int64, float: types.float32}
+    *arguments, _ = function.__annotations__.values()
+    signature = tuple((known | {bool: types.boolean})[argument] for argument in arguments)
+    compiled = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
+    compile_for = compiled.get_call_template
+    compiled.get_call_template = lambda *_: compile_for(signature, {})
+    return compiled
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """Compiled on first use, and cached beside this file or else in the user's cache folder."""
+    compiled = njit(error_model="numpy", parallel=True, nogil=True)(function)
+    with suppress(RuntimeError):  # no folder can be written to
+        compiled.enable_caching()
+        # Numba would notice a change to the kernel's own file, but not to what it calls.
+        compiled._cache._cache_file._source_stamp = SOURCES
+    return compiled
 
 
 @helper
@@ -239,10 +282,15 @@ def maximum(left: Any, right: Any) -> Any:
 @helper
 def exp(x: Any) -> Any:
     """e^x to float32 rounding, for x up to 88. Zero below -60, well before slow denormals."""
-    power = _round(maximum(x, -60.0) * 1.4426950408889634)
+    power = rounded(maximum(x, -60.0) * 1.4426950408889634)
     r = x - power * 0.693359375 + power * 2.12194440e-4  # ln 2 in two parts keeps r exact
     series = 1 + r * (1 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720))))))
     return if_less(x, -60.0, 0.0, series * _two_to_the(power))
+
+
+@helper
+def sigmoid(x: Any) -> Any:
+    return 1 / (1 + exp(0.0 - maximum(x, -40.0)))
 
 
 @helper

@@ -11,7 +11,7 @@ from headway import kernels
 from headway.config import head_width
 from headway.errors import OptionError
 from headway.kernels import Layout
-from headway.kernels.plain import by_distance
+from headway.kernels.plain import by_distance, for_each_head
 from headway.nn.cache import LayerCache
 from headway.nn.linear import Linear
 from headway.nn.packed import Mask, Packed
@@ -112,11 +112,10 @@ class MultiHeadAttention(nn.Module):
             q, k = self.query_norm(q), self.key_norm(k)
         if rotation is not None:
             q, k = kernels.rotate(q, *rotation), kernels.rotate(k, *rotation)
-        if cache is None and (group := q.shape[-2] // k.shape[-2]) > 1:
-            k, v = k.repeat_interleave(group, dim=-2), v.repeat_interleave(group, dim=-2)
 
         weights, scale = None, self.attention.d_k**-0.5
         if not isinstance(mask, Packed):
+            k, v = for_each_head(q, k), for_each_head(q, v)
             q, k, v = (x.transpose(-3, -2) for x in (q, k, v))  # [batch, heads, length, d_k]
             if bias is not None:
                 bias = by_distance(bias, torch.arange(n := k.shape[-2], device=k.device), n)

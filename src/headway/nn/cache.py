@@ -28,6 +28,10 @@ class Cache:
     def lengths(self) -> Tensor:
         return self.own.lengths
 
+    @property
+    def longest(self) -> int:
+        return self.own.longest
+
     def extend(self, tokens: Packed, source: Packed | None = None) -> Packed:
         """Count new tokens, a sequence for each row, and give them the positions that come next.
 
@@ -54,6 +58,10 @@ class Cache:
         """For self-attention, and for any cross-attention."""
         crossing = LayerCache(self.sources, index) if self._source_of else None
         return LayerCache(self.own, index), crossing
+
+    def best_order(self, rows: list[int]) -> list[int]:
+        """For items that want these rows, to be passed to `keep`."""
+        return fewest_moves(rows)
 
     def keep(self, rows: list[int]) -> None:
         """Keep these rows, in this order. A row that keeps its place is not copied."""

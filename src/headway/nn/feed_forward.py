@@ -1,24 +1,12 @@
 """The position-wise feed-forward network: section 3.3 of the paper."""
 
-from collections.abc import Callable
-from functools import partial
-
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from headway import kernels
 from headway.config import Activation
 from headway.errors import OptionError
+from headway.kernels.plain import ACTIVATIONS
 from headway.nn.linear import Linear
-
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "relu": F.relu,
-    "relu2": kernels.squared_relu,
-    "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "silu": F.silu,
-    "tanh": F.tanh,
-}
 
 
 class PositionwiseFeedForward(nn.Module):
@@ -39,15 +27,9 @@ class PositionwiseFeedForward(nn.Module):
         super().__init__()
         if activation not in ACTIVATIONS:
             raise OptionError(f"activation must be one of {', '.join(ACTIVATIONS)}.")
-        self.kind, self.gated = activation, gated
+        self.activation, self.gated = activation, gated
         self.expand = Linear(d_model, 2 * d_ff if gated else d_ff, bias=bias)
-        self.activation = ACTIVATIONS[activation]
         self.output = Linear(d_ff, d_model, bias=bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.kind in ("silu", "gelu_tanh"):  # the same as below, in one pass
-            return self.output(kernels.smooth_relu(self.expand(x), self.kind, self.gated))
-        if self.gated:
-            gate, value = self.expand(x).chunk(2, dim=-1)
-            return self.output(self.activation(gate) * value)
-        return self.output(self.activation(self.expand(x)))
+        return self.output(kernels.activate(self.expand(x), self.activation, self.gated))

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from headway import kernels
 from headway.config import Config
 from headway.kernels.loss import vocabulary_loss
-from headway.nn.feed_forward import ACTIVATIONS
 from headway.nn.linear import Linear
 from headway.nn.norms import make_norm
 
@@ -44,7 +44,7 @@ class LabelHead(nn.Module):
 
     def features(self, pooled: Tensor) -> Tensor:
         if self.config.head_activation:
-            pooled = ACTIVATIONS[self.config.head_activation](self.dense(pooled))
+            pooled = kernels.activate(self.dense(pooled), self.config.head_activation)
         return self.norm(pooled)
 
     def forward(self, pooled: Tensor) -> Tensor:

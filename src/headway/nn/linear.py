@@ -8,6 +8,4 @@ from headway.kernels.products import linear
 class Linear(nn.Linear):
     def forward(self, x: Tensor, outputs: slice | None = None) -> Tensor:
         """All the outputs, or only these."""
-        if outputs is None:
-            return linear(x, self.weight, self.bias)
-        return linear(x, self.weight[outputs], None if self.bias is None else self.bias[outputs])
+        return linear(x, self.weight, self.bias, outputs)

@@ -7,6 +7,13 @@ from headway import kernels
 from headway.config import Config
 
 
+class LayerNorm(nn.LayerNorm):
+    """(x - mean) / sqrt(variance), with a learned gain and bias."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return kernels.layer_norm(x, self.eps, self.weight, self.bias)
+
+
 class RMSNorm(nn.Module):
     """x / sqrt(mean(x²)): layer normalisation without the centring."""
 
@@ -23,4 +30,4 @@ def make_norm(config: Config, width: int | None = None) -> nn.Module:
     width = width or config.d_model
     if config.norm == "rms":
         return RMSNorm(width, config.norm_eps, config.norm_gain)
-    return nn.LayerNorm(width, config.norm_eps, config.norm_gain, config.has_bias("norm"))
+    return LayerNorm(width, config.norm_eps, config.norm_gain, config.has_bias("norm"))

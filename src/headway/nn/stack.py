@@ -9,11 +9,18 @@ from torch import Tensor, nn
 from headway import kernels
 from headway.config import Config
 from headway.errors import OptionError
+from headway.kernels.products import replayable
 from headway.nn.cache import Cache
 from headway.nn.layer import Layer
 from headway.nn.norms import make_norm
 from headway.nn.packed import Mask, Packed
-from headway.nn.positions import PositionalEncoding, RelativeBias, positions_of, rotation_at
+from headway.nn.positions import (
+    PositionalEncoding,
+    RelativeBias,
+    Rotation,
+    positions_of,
+    rotation_at,
+)
 
 
 class Stack(nn.Module):
@@ -73,11 +80,27 @@ class Stack(nn.Module):
             rotations = {local: rotation_at(positions, self.config, local) for local in kinds}
         elif self.config.positions == "relative":
             longest = mask.layout.longest if isinstance(mask, Packed) else x.shape[-2]
-            bias = self.relative_bias(longest if cache is None else cache.own.longest, causal)
+            bias = self.relative_bias(longest if cache is None else cache.longest, causal)
         else:
             x = self.positions(x, positions + self.config.first_position)
-        x = self._dropout(self.embedding_norm(x))
+        return self._through_layers(
+            x, mask, causal, memory, memory_mask, rotations, bias, cache, only
+        )
 
+    @replayable
+    def _through_layers(
+        self,
+        x: Tensor,
+        mask: Mask,
+        causal: bool,
+        memory: Tensor | None,
+        memory_mask: Mask,
+        rotations: dict[bool, Rotation],  # by whether the layer is local
+        bias: Tensor | None,
+        cache: Cache | None,
+        only: Tensor | None,
+    ) -> Tensor:
+        x = self._dropout(self.embedding_norm(x))
         # No layer reads the last one's other tokens, so it need not compute them.
         last = len(self.layers) - 1
         shortcut = last not in self.config.local_layers and memory is None and bias is None

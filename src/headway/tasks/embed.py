@@ -13,12 +13,13 @@ from headway.config import Config
 from headway.data.documents import Documents
 from headway.data.inputs import Inputs
 from headway.data.labelled import Labelled, read_labelled
+from headway.engine import Inference
 from headway.errors import DataError, ModelError
 from headway.options import Data, EmbedOptions, LabelOptions, OutputOptions
 from headway.runtime import Runtime
 from headway.tasks.base import Task
 from headway.tasks.classify.metrics import of_numbers
-from headway.tasks.reading import Reading, outputs
+from headway.tasks.reading import outputs
 from headway.tasks.results import around_faults, write_scored
 from headway.text.windows import Windows
 
@@ -102,12 +103,10 @@ class Embed(Task):
                 f"This model embeds with {design['unsupported']}, which is unsupported."
             )
         cutter = Windows(bundle.tokenizer, design.get("window", network.config.max_len), False)
-        reading, pooling = Reading(network, runtime, sum(map(len, texts))), design.get("pooling")
+        inference = Inference(network, runtime, sum(map(len, texts)) / 4)
+        pooling = design.get("pooling", "mean")
         for first in range(0, len(texts), _TEXTS_AT_ONCE):
             part = [(usage.prefix or "") + text for text in texts[first : first + _TEXTS_AT_ONCE]]
-            with reading.active():
-                documents = Documents.encode(cutter, part, None)
-                found = outputs(
-                    network, documents, runtime, None, Tensor.float, True, pooling or "mean"
-                )
+            documents = Documents.encode(cutter, part, None)
+            found = outputs(inference, documents, None, Tensor.float, pooling)
             yield F.normalize(found) if design.get("normalize") else found

@@ -8,10 +8,11 @@ import numpy as np
 
 from headway.checkpoint.folder import Bundle
 from headway.data.documents import Documents
+from headway.engine import Inference
 from headway.options import AnswerOptions
 from headway.runtime import Runtime
 from headway.tasks.answer.windows import WINDOW, Asked, Cutter
-from headway.tasks.reading import Reading, token_outputs
+from headway.tasks.reading import token_outputs
 
 _WINDOWS_AT_ONCE = 1024
 _LONGEST_ANSWER = 30  # tokens
@@ -62,7 +63,7 @@ class Answerer:
         return Answer(**vars(found.spans[0]), n_best=listed)
 
     def find(self, questions: Sequence[str], contexts: Sequence[str]) -> Iterator[Found]:
-        reading = Reading(self.network, self.runtime, sum(map(len, contexts)))
+        inference = Inference(self.network, self.runtime, sum(map(len, contexts)) / 4)
         waiting: list[tuple[Asked, str]] = []
         windows = 0
         pairs = zip(self.cutter.cut(questions, contexts), contexts, strict=True)
@@ -71,8 +72,7 @@ class Answerer:
             windows += len(pair[0].stretches)
             if windows >= _WINDOWS_AT_ONCE or number == len(questions):
                 cut = ([self.cutter.window(x, each)] for x, _ in waiting for each in x.stretches)
-                with reading.active():
-                    logits = iter(token_outputs(self.network, Documents.of(cut), self.runtime))
+                logits = iter(token_outputs(inference, Documents.of(cut)))
                 yield from (self._best(asked, context, logits) for asked, context in waiting)
                 waiting, windows = [], 0
 

@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 
 from headway.checkpoint.stored import Stored
+from headway.engine import Inference
 from headway.nn import Transformer
 from headway.runtime import Runtime
 from headway.tasks.base import Plan
@@ -52,6 +53,7 @@ def _fit_head(network: Transformer, train: Examples, plan: Plan, runtime: Runtim
     affordable = min(_FIRST_FIT_ROWS, recipe.expected_steps * recipe.batch_size // 4 + 2)
     chosen = np.random.default_rng(recipe.seed).permutation(len(train))[:affordable]
     chosen = chosen[: max(2, train.lengths(chosen).cumsum().searchsorted(_FIRST_FIT_TOKENS))]
-    features = outputs(network, train, runtime, chosen, network.head.features).float()
+    inference = Inference(network, runtime, train.lengths(chosen).sum())
+    features = outputs(inference, train, chosen, network.head.features).float()
     loss = partial(train.loss, chosen=chosen, kind=plan.config.label_kind)
     fitting.fit_projection(network.head, features, loss)

@@ -13,9 +13,10 @@ from headway.checkpoint.folder import Bundle
 from headway.config import Config
 from headway.data.documents import Documents
 from headway.data.inputs import blank_faults
+from headway.engine import Inference
 from headway.errors import DataError, ModelError
 from headway.runtime import Runtime
-from headway.tasks.reading import Reading, outputs
+from headway.tasks.reading import outputs
 from headway.tasks.results import around_faults
 from headway.text.windows import Windows
 
@@ -86,13 +87,11 @@ class Classifier:
             )
         cutter = Windows(self.bundle.tokenizer, self.window, bool(pairs))
         characters = sum(map(len, [*texts, *(pairs or ())]))
-        reading = Reading(network, self.runtime, characters)
+        inference = Inference(network, self.runtime, characters / 4)
         for first in range(0, len(texts), _TEXTS_AT_ONCE):
             part = slice(first, first + _TEXTS_AT_ONCE)
             documents = Documents.encode(cutter, texts[part], pairs and pairs[part])
-            with reading.active():
-                logits = outputs(network, documents, self.runtime, quickest=True)
-            yield odds(logits, self.kind)
+            yield odds(outputs(inference, documents), self.kind)
 
     def results(self, rows: np.ndarray) -> Iterator[Classification]:
         if self.kind == "number":

@@ -13,6 +13,7 @@ from headway.config import Config
 from headway.data.documents import DocumentBatch, Documents
 from headway.data.inputs import Inputs, parts_of, read_inputs
 from headway.data.labelled import Labelled, read_labelled
+from headway.engine import Inference
 from headway.errors import OptionError
 from headway.nn import Transformer
 from headway.options import Data, DataOptions, LabelOptions, OutputOptions, TrainOptions
@@ -103,7 +104,7 @@ class Classify(Trainable):
 
     def score(self, network: Transformer, examples: Examples, runtime: Runtime) -> Scores:
         names = [str(number) for number in range(network.config.num_labels)]
-        examples.latest = outputs(network, examples, runtime)
+        examples.latest = _logits(network, examples, runtime)
         scores = _calibrated(examples.latest, examples, network.config.label_kind, names)[2]
         return {name: value for name, value in scores.items() if isinstance(value, float)}
 
@@ -112,14 +113,14 @@ class Classify(Trainable):
         affine, thresholds = splits["train"].to_results(kind), np.full(len(info["labels"]), 0.5)
         if valid := splits.get("valid"):
             logits = valid.latest if info["kept_step"] == info["steps"] else None
-            logits = outputs(network, valid, runtime) if logits is None else logits
+            logits = _logits(network, valid, runtime) if logits is None else logits
             affine, thresholds, scores = _calibrated(logits, valid, kind, info["labels"])
             info["metrics"]["validation"] = scores
         affine.fold_into(network.head)
         if kind == "multi":
             info["thresholds"] = thresholds.tolist()
         if test := splits.get("test"):
-            found = odds(outputs(network, test, runtime), kind)
+            found = odds(_logits(network, test, runtime), kind)
             info["metrics"]["test"] = measure(found, test.targets, kind, thresholds, info["labels"])
 
     def check_model(self, config: Config) -> None:
@@ -158,6 +159,10 @@ class Classify(Trainable):
             write_scored(source.table, source.places, source.skipped, model.results(found), output)
         scores = measure(found, targets, model.kind, model.thresholds, model.labels)
         return {"examples": len(targets), "skipped": len(source.skipped), **scores}
+
+
+def _logits(network: Transformer, examples: Examples, runtime: Runtime) -> Tensor:
+    return outputs(Inference(network, runtime, examples.tokens), examples)
 
 
 def _calibrated(

@@ -12,8 +12,9 @@ from headway.checkpoint.folder import Bundle
 from headway.data.batches import even_cuts
 from headway.data.documents import Documents
 from headway.data.entities import chunks, split_tag
+from headway.engine import Inference
 from headway.runtime import Runtime
-from headway.tasks.reading import Reading, token_outputs
+from headway.tasks.reading import token_outputs
 from headway.text.passages import Passage, overlapping, read_passages
 from headway.text.windows import Window, Windows
 
@@ -60,13 +61,12 @@ class Tagger:
     def logits(self, texts: Sequence[str]) -> Iterator[tuple[Passage, np.ndarray]]:
         """`[words, tags]`. A word goes by its first token."""
         network, sizes = self.bundle.network, np.array([len(text) + 100 for text in texts])
-        reading = Reading(network, self.runtime, sum(map(len, texts)))
+        inference = Inference(network, self.runtime, sum(map(len, texts)) / 4)
         for first, last in pairwise(even_cuts(sizes, _CHARACTERS_AT_ONCE) if texts else []):
             passages = read_passages(self.bundle.tokenizer, texts[first:last])
             cut = [list(windows_of(passage, self.frame)) for passage in passages]
             documents = Documents.of([window] for each in cut for window, _, _ in each)
-            with reading.active():
-                found = iter(token_outputs(network, documents, self.runtime))
+            found = iter(token_outputs(inference, documents))
             for passage, windows in zip(passages, cut, strict=True):
                 tokens = np.concatenate([next(found)[own] for _, own, _ in windows])
                 yield passage, tokens[passage.firsts]

@@ -7,10 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from headway import kernels
 from headway.checkpoint.folder import Bundle
 from headway.config import Config
 from headway.data.batches import ScoringWindows, TokenBatch, TrainingWindows
@@ -18,8 +16,8 @@ from headway.data.corpus import Corpus, CorpusWriter
 from headway.data.dataset import Dataset
 from headway.data.split import Split, default_fraction
 from headway.data.text import Text
+from headway.engine import Inference
 from headway.errors import DataError, ModelError, OptionError
-from headway.kernels.products import fixed_weights
 from headway.nn import Transformer
 from headway.options import (
     Data,
@@ -117,10 +115,9 @@ class Generate(Generating):
     def loss(self, network: Transformer, batch: TokenBatch, examples: object) -> Tensor:
         return network.head.loss(network.hidden_states(batch.tokens), batch.labels)
 
-    @torch.no_grad()
     def score(self, network: Transformer, examples: ScoringWindows, runtime: Runtime) -> Scores:
         nats, corpus = 0.0, examples.corpus
-        with runtime.autocast(), fixed_weights({}):
+        with Inference(network, runtime, examples.tokens).active():
             for first in range(0, len(examples), step := 1 << 14):
                 chosen = np.arange(first, min(first + step, len(examples)))
                 for batch in examples.batches(chosen, runtime.tokens_at_once):
@@ -158,10 +155,8 @@ class Generate(Generating):
             if not (corpus := writer.finish()):
                 raise DataError("The model's tokenizer finds no tokens in this text.")
             _note_unknown("the", corpus, runtime)
-            work = sizing.operations(config) * corpus.targets
             windows = ScoringWindows(corpus, bundle.info.get("window", config.max_len))
-            with kernels.tuned(runtime.has_time_to_tune(work / runtime.training_rate(False))):
-                scores = self.score(bundle.network, windows, runtime)
+            scores = self.score(bundle.network, windows, runtime)
         return {"examples": text.examples, **scores, "unit": text.unit}
 
 

@@ -7,7 +7,6 @@ from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from headway.checkpoint.folder import Bundle
@@ -17,8 +16,8 @@ from headway.data.inputs import Inputs
 from headway.data.lessons import Lesson, LessonBatch, Lessons
 from headway.decoding.generation import Generation, check_can_generate
 from headway.decoding.sampling import Sampling
+from headway.engine import Inference
 from headway.errors import DataError
-from headway.kernels.products import fixed_weights
 from headway.nn import Transformer
 from headway.options import TrainOptions
 from headway.runtime import Runtime
@@ -122,7 +121,6 @@ class Writing(Supervised):
         hidden = network.hidden_states(batch.tokens, source=batch.source)
         return network.head.loss(hidden.index_select(0, batch.places), batch.labels, self.smoothing)
 
-    @torch.no_grad()
     def nats(self, bundle: Bundle, examples: list[Example], runtime: Runtime) -> tuple[float, int]:
         """The summed loss of the targets' tokens, and their count."""
         framing = framing_of(bundle.tokenizer, bundle.info, bundle.generation)
@@ -132,7 +130,7 @@ class Writing(Supervised):
             raise DataError(f"No example to score fits in {window} tokens.")
         if lost:
             runtime.note(f"Examples of over {window} tokens, which the loss leaves out: {lost:,}.")
-        with runtime.autocast(), fixed_weights({}):
+        with Inference(bundle.network, runtime, lessons.tokens).active():
             for batch in lessons.batches(np.arange(len(lessons)), runtime.tokens_at_once):
                 total += self.loss(bundle.network, batch.to(runtime.device), lessons).item()
         return total, lessons.targets

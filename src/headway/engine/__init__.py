@@ -1,0 +1,9 @@
+"""Running the one model definition quickly on the CPU, without gradients.
+
+Read in this order: inference (what is chosen when), engine, panels, tape, pages. All but the first
+import Numba, and are themselves imported only when they are needed.
+"""
+
+from headway.engine.inference import Inference, keep, new_engine, release
+
+__all__ = ["Inference", "keep", "new_engine", "release"]

@@ -1,0 +1,171 @@
+"""Choosing how a job without gradients is done: its arithmetic, and whether on the engine."""
+
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
+
+from headway import kernels
+from headway.config import Config
+from headway.kernels.cached import is_compiled, mark_compiled
+from headway.kernels.products import OneDNNWeights, Weights, fixed_weights
+from headway.nn import Cache, Packed, Transformer
+from headway.runtime import Runtime, has_bf16, memory_bytes
+
+if TYPE_CHECKING:
+    from headway.engine.engine import Engine
+
+_LARGE = 8e6  # weights in the layers; fewer stay in the CPU's cache, even in fp32
+_FEW_ROWS = 128  # below this, converting a weight to bf16 costs more than its product saves
+_SECONDS_TO_LOAD = 0.7  # of Numba and the compiled kernels
+_LONG = 3.0  # seconds, in plain PyTorch
+_TOKENS_AT_ONCE = 512  # on the engine; their activations stay in the CPU's cache
+
+
+@dataclass
+class _Kept:
+    engines: dict[str, "Engine"] = field(default_factory=dict)  # by arithmetic
+    seconds: float = 0.0  # spent without one
+
+
+_kept: WeakKeyDictionary[Transformer, _Kept] = WeakKeyDictionary()
+
+
+def keep(network: Transformer, **engines: "Engine") -> None:
+    """Promise that these weights will not change, so that an engine can serve job after job."""
+    if engines or network not in _kept:
+        _kept[network] = _Kept(engines)
+
+
+def release(network: Transformer) -> None:
+    _kept.pop(network, None)
+
+
+def new_engine(config: Config, arithmetic: str, runtime: Runtime) -> "Engine | None":
+    if not is_compiled("inference"):
+        runtime.note("Compiling the CPU kernels. This takes some seconds, and is done only once.")
+    from headway.engine.engine import Engine
+
+    return Engine(config, arithmetic) if _is_sound(arithmetic) else None
+
+
+@cache
+def _is_sound(arithmetic: str) -> bool:
+    """The engine is compiled on the user's machine, for the user's CPU, so it is tried there."""
+    from headway.engine.engine import Engine
+
+    config = Config(d_model=64, num_heads=2, d_ff=32, vocab_size=50, decoder_layers=1, max_len=40)
+    with torch.random.fork_rng([]), torch.device("cpu"), torch.autocast("cpu", enabled=False):
+        torch.default_generator.manual_seed(0)
+        network, tokens = Transformer(config).float(), Packed.of([range(37), range(3)])
+        with torch.no_grad(), kernels.tuned(False):
+            with fixed_weights(Engine(config, arithmetic)):
+                found = network(tokens).logits
+            with fixed_weights(Weights()):
+                sound = torch.allclose(found, network(tokens).logits, atol=0.1)
+    if sound:
+        mark_compiled("inference")
+    else:
+        warnings.warn(
+            "The CPU kernels are wrong on this machine; using plain PyTorch.", stacklevel=1
+        )
+    return sound
+
+
+class Inference:
+    """For a job of about so many tokens, in so many passes. Meanwhile no weight may change.
+
+    The arithmetic follows from the job alone, so that the same call gives the same result.
+    """
+
+    def __init__(
+        self, network: Transformer, runtime: Runtime, tokens: float, passes: float = 0
+    ) -> None:
+        self.network, self.runtime, config = network, runtime, network.config
+        self._kept, weights = _kept.get(network), config.layers * config.layer_weights
+        passes = max(passes, tokens / runtime.tokens_at_once)
+        seconds = 2 * tokens * weights / 2e11 + passes * (4 * weights / 3e10 + config.layers * 3e-4)
+
+        lasting = self._kept is not None and runtime.device.type == "cpu"
+        worth_rounding = seconds > _LONG or (weights > _LARGE if lasting else tokens >= _FEW_ROWS)
+        arithmetic = runtime.arithmetic
+        if runtime.precision == "auto" and not worth_rounding:
+            arithmetic = "fp32"
+        # Only oneDNN can emulate bf16, and only it can use AMX, which many rows gain much from.
+        has_amx = torch.cpu.get_capabilities().get("amx_bf16")
+        many_rows = tokens > max(2048, _FEW_ROWS * passes)
+        self._better_in_torch = not has_bf16(runtime.device) or (has_amx and many_rows)
+        self.engine = self._engine(arithmetic, seconds)
+        self._bf16 = not self.engine and arithmetic == "bf16"
+        self._weights = self.engine or (OneDNNWeights() if passes > 4 else Weights())
+        self._tuned = kernels.are_tuned() or (not self.engine and runtime.has_time_to_tune(seconds))
+        self._replays = bool(self.engine and self.engine.replays)
+        self.tokens_at_once = _TOKENS_AT_ONCE if self._replays else runtime.tokens_at_once
+        self._pool: Any = None
+
+    def _engine(self, arithmetic: str, seconds: float) -> "Engine | None":
+        runtime, kept = self.runtime, self._kept
+        if runtime.device.type != "cpu" or (arithmetic == "bf16" and self._better_in_torch):
+            return None
+        if kept and arithmetic in kept.engines:
+            return kept.engines[arithmetic]
+        compiled = is_compiled("inference")
+        if kept:  # in fp32 both ways agree, so the engine can wait until it has been missed
+            enough = _SECONDS_TO_LOAD if compiled else _LONG
+            wanted = arithmetic != "fp32" or kept.seconds + seconds > enough
+        else:
+            wanted = seconds > _LONG and (compiled or not runtime.has_deadline)
+        if arithmetic != "int8" and not (wanted and _has_room_for_a_copy(self.network)):
+            return None
+        if not _is_as_built(self.network):
+            return None
+        engine = new_engine(self.network.config, arithmetic, runtime)
+        return kept.engines.setdefault(arithmetic, engine) if kept and engine else engine
+
+    def new_cache(self) -> Any:
+        """A `Cache`, or the engine's form of one."""
+        if not (self.engine and self._replays):
+            return Cache()
+        from headway.engine.pages import Pages
+
+        self._pool = self._pool or self.engine.pool()
+        return Pages(self._pool)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        started = time.perf_counter()
+        with (
+            torch.no_grad(),
+            self.runtime.active(),
+            self.network.evaluating(),
+            torch.autocast(self.runtime.device.type, torch.bfloat16, self._bf16, False),
+            kernels.tuned(self._tuned),
+            fixed_weights(self._weights),
+        ):
+            yield
+        if self._kept:
+            self._kept.seconds += time.perf_counter() - started
+
+
+def _has_room_for_a_copy(network: Transformer) -> bool:
+    return not 0 < memory_bytes() < 3 * sum(weight.nbytes for weight in network.parameters())
+
+
+def _is_as_built(network: Transformer) -> bool:
+    """A recording would skip hooks, and knows only our own modules."""
+    return all(
+        (
+            type(module).__module__.startswith("headway.nn")
+            or type(module) in (nn.Identity, nn.ModuleList, nn.Embedding)
+        )
+        and not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+        for stack in network.stacks
+        for module in stack.modules()
+    )

@@ -1,0 +1,83 @@
+"""A matrix laid out for `kernels.matmul`, and an embedding table in int8."""
+
+import os
+from functools import cache
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from headway.engine.memory import Store
+from headway.kernels import matmul
+from headway.kernels.launch import launch
+from headway.kernels.simd import LANES, Matrix
+from headway.kernels.tiles import FP32, INT8
+
+_SAMPLE = 512  # rows
+
+
+def whole_vectors(x: Tensor) -> Tensor:
+    """In fp32, with zeros after the last axis up to a multiple of LANES."""
+    x = x.detach().float().contiguous()
+    return F.pad(x, (0, missing)) if (missing := -x.shape[-1] % LANES) else x
+
+
+@cache
+def _signs(width: int) -> Tensor:
+    """Without them, the Hadamard transform would gather a block's mean into one large value."""
+    coins = torch.randint(2, (width,), generator=torch.Generator().manual_seed(0), device="cpu")
+    return 2 * coins.float() - 1
+
+
+class Panels:
+    def __init__(self, weight: Tensor, kind: int, store: Store) -> None:
+        weight = whole_vectors(weight)
+        self.outputs, self.inputs = weight.shape
+        self.kind, self.store = kind, store
+        self.centre: Tensor | None = None
+        self.factors: Tensor | None = None  # on the inputs; the weights get their inverse
+        if kind != FP32:
+            self._balance(weight[:: 1 + len(weight) // _SAMPLE])
+        count, padded = -(-self.outputs // LANES), -(-self.inputs // matmul.BLOCK) * matmul.BLOCK
+        self.row_bytes, self.size = padded * kind, padded * kind * LANES
+        self.address, self.scales = store.take(count * self.size), weight.new_empty(count, LANES)
+        threads = torch.get_num_threads()
+        launch(
+            matmul.pack, weight, None if self.factors is None else 1 / self.factors, self.centre,
+            Matrix(self.address, self.size, 4), self.scales, *weight.shape, kind,
+            weight.new_empty(threads, 3 * padded + matmul.HEADER), threads,
+        )  # fmt: skip
+
+    def _balance(self, sample: Tensor) -> None:
+        """Rounding errs in proportion to the sizes of both operands, so take out what we can.
+
+        What all rows have in common is multiplied apart, in fp32: it puts GPT-2's logits near -100.
+        And where inputs are huge, training has left the weights small, so columns are evened out.
+        """
+        centre = sample.mean(0, keepdim=True)
+        spread = (sample - centre).square_().mean(0, keepdim=True)
+        if centre.square().sum() > 0.05 * spread.sum():
+            self.centre = centre
+        else:
+            spread += centre.square()
+        if self.kind == INT8:
+            sizes = (spread / spread.mean().clamp(min=1e-30)).clamp(min=1e-4)
+            self.factors = sizes ** float(os.environ.get("ALPHA", 0.5)) * _signs(self.inputs)
+
+
+class Int8Embedding(nn.Module):
+    def __init__(self, table: Tensor) -> None:
+        super().__init__()
+        self.values = torch.empty_like(table, dtype=torch.int8)
+        sample = table[:: 1 + len(table) // _SAMPLE]
+        self.sizes = sample.square().mean(0).sqrt_().clamp_(min=1e-12)  # of the columns
+        self.scales = table.new_empty(len(table), 1)  # of the rows
+        for rows, values, scales in zip(
+            *(x.split(_SAMPLE) for x in (table, self.values, self.scales)), strict=True
+        ):
+            rows = rows / self.sizes
+            scales.copy_(rows.abs().amax(1, keepdim=True).clamp_(min=1e-30) / 127)
+            values.copy_(rows.div_(scales).round_())
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return F.embedding(ids, self.values) * F.embedding(ids, self.scales) * self.sizes

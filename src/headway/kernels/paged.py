@@ -1,0 +1,153 @@
+"""Attention without gradients, over keys and values that lie in pages.
+
+A page has PAGE positions of one head: its keys as two panels, then its values as a panel for each
+LANES of their width. Both products are then those of `tiles`.
+"""
+
+import math
+
+from headway.kernels.matmul import floats
+from headway.kernels.simd import (
+    LANES,
+    Matrix,
+    at,
+    count_from,
+    exp,
+    fill,
+    get,
+    get_long,
+    helper,
+    if_less,
+    load,
+    max_lanes,
+    maximum,
+    put,
+    routine,
+    store,
+    sum_lanes,
+)
+from headway.kernels.tiles import FP32, LINE, ROWS, first_of_pairs, paired, tile
+
+PAGE = 2 * LANES
+
+
+def scratch_bytes(longest: int, d_k: int) -> int:
+    """Of one thread, with room for the pages of a sequence that has no cache."""
+    keys = longest + 3 * PAGE
+    return 8 * keys * d_k + 8 * ROWS * (keys + d_k) + 2 * LINE
+
+
+@helper
+def _page(pages: Matrix, number: int) -> int:
+    """`pages` is a table of addresses with an offset to add, or else a start and a stride."""
+    if pages.column_bytes:
+        return get_long(pages.address, number) + pages.row_bytes
+    return pages.address + number * pages.row_bytes
+
+
+@helper
+def copy_last(origin: int, pages: Matrix, past: int, d_k: int, kind: int) -> None:
+    """Only the lines that hold something."""
+    source, out = floats(origin, LINE), floats(_page(pages, past // PAGE), LINE)
+    filled, of_keys, of_values = past % PAGE, d_k * kind // 4, PAGE * kind // 4  # lines a panel
+    for line in range((filled + LANES - 1) // LANES * of_keys):
+        store(out, line, 0, load(source, line, 0))
+    for first in range(2 * of_keys, 4 * of_keys, of_values):
+        for line in range(first, first + (filled * kind + 3) // 4):
+            store(out, line, 0, load(source, line, 0))
+
+
+@routine
+def remember(
+    k: Matrix, v: Matrix, pages: Matrix, past: int, new: int, d_k: int, kind: int, scratch: int
+) -> None:
+    """Write new keys and values. Several threads may write the same ones at once."""
+    k, v, half = floats(k.address, k.row_bytes), floats(v.address, v.row_bytes), PAGE * d_k * kind
+    for token in range(new):
+        number, place = divmod(past + token, PAGE)
+        page = _page(pages, number)
+        for column in range(0, d_k, LANES):
+            store(Matrix(scratch, 0, kind), 0, column, load(k, token, column))
+        panel = floats(page + place // LANES * half // 2, LINE)
+        for word in range(d_k * kind // 4):
+            put(panel, word, place % LANES, get(floats(scratch, 0), 0, word))
+        if kind != FP32 and place % 2 and token:  # it was written with the token before it
+            continue
+        values = floats(page + half + place * kind // 4 * LINE, PAGE * LANES * kind)
+        for column in range(0, d_k, LANES):
+            words = load(v, token, column)
+            if kind != FP32 and place % 2:
+                words = paired(first_of_pairs(load(values, column // LANES, 0)), words)
+            elif kind != FP32:
+                words = paired(words, load(v, token + 1, column) if token + 1 < new else fill(0))
+            store(values, column // LANES, 0, words)
+
+
+@helper
+def _softmax(scores: Matrix, bias: int, out: Matrix, span: int, low: int, high: int) -> float:
+    """Of the scores from `low` to `high`, and 0 for the rest. Returns what they add up to."""
+    peaks, sums = fill(-math.inf), fill(0)
+    for key in range(0, span, LANES):
+        score = load(scores, 0, key)
+        if bias:
+            score += load(floats(bias, 0), 0, key)
+        if key < low or key + LANES > high:
+            places = count_from(key)
+            score = if_less(places, high, if_less(places, low, -math.inf, score), -math.inf)
+        store(scores, 0, key, score)
+        peaks = maximum(peaks, score)
+    peak = max_lanes(peaks)
+    for key in range(0, span, LANES):
+        weight = exp(load(scores, 0, key) - peak)
+        store(out, 0, key, weight)
+        sums += weight
+    return sum_lanes(sums)
+
+
+@routine
+def attend(
+    q: Matrix, bias: Matrix, pages: Matrix, out: Matrix, queries: int, keys: int, group: int,
+    d_k: int, scale: float, back: int, ahead: int, part: int, parts: int, kind: int, scratch: int,
+) -> None:  # fmt: skip
+    """For the `group` of heads that share these pages. The queries are the sequence's last tokens.
+
+    Each sees the keys from `back` places before it to `ahead` places after. Any `bias` is addressed
+    by the key's place minus the query's.
+    """
+    q, out = floats(q.address, q.row_bytes), floats(out.address, out.row_bytes)
+    half, room = PAGE * d_k * kind, (keys // PAGE + 1) * PAGE + LANES
+    totals, asked = floats(scratch, 0), Matrix(scratch + LINE, 4 * d_k, kind)
+    found = floats(at(asked, ROWS, 0).address, 4 * d_k)
+    scores = floats(at(found, ROWS, 0).address, 4 * room)
+    weights = Matrix(at(scores, ROWS, 0).address, 4 * room, kind)
+    for top in range(part * ROWS, queries * group, parts * ROWS):
+        count = min(ROWS, queries * group - top)
+        for row in range(count):
+            token, head = divmod(top + row, group)
+            for column in range(0, d_k, LANES):
+                store(asked, row, column, load(q, token, head * d_k + column) * scale)
+        first = max(0, keys - queries + top // group - back) // PAGE
+        start = first * PAGE
+        span = min(keys, keys - queries + (top + count - 1) // group + ahead + 1) - start
+        for key in range(0, span, PAGE):
+            page = _page(pages, first + key // PAGE)
+            panels, coming = floats(page, half // 2), Matrix(page + half, half // 2, LINE)
+            tile(kind, count, asked, panels, d_k * kind // 4, at(scores, 0, key), False, coming)
+        for row in range(count):
+            token, head = divmod(top + row, group)
+            place = keys - queries + token - start
+            added = at(bias, head, -place).address if bias.row_bytes else 0
+            seen = place - back, min(span, place + ahead + 1)
+            total = _softmax(at(scores, row, 0), added, at(weights, row, 0), span, *seen)
+            put(totals, 0, row, 1 / total)
+        for key in range(0, span, PAGE):
+            values = floats(_page(pages, first + key // PAGE) + half, PAGE * LANES * kind)
+            depth, near = (min(PAGE, span - key) * kind + 3) // 4, Matrix(scratch, 0, 0)
+            for column in range(0, d_k, PAGE):
+                panels, sums = at(values, column // LANES, 0), at(found, 0, column)
+                tile(kind, count, at(weights, 0, key), panels, depth, sums, key > 0, near)
+        for row in range(count):
+            token, head = divmod(top + row, group)
+            for column in range(0, d_k, LANES):
+                value = load(found, row, column) * get(totals, 0, row)
+                store(out, token, head * d_k + column, value)
