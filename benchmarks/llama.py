@@ -37,7 +37,9 @@ def _convert(name: str, path: Path) -> None:
         if re.search(r"\.c_\w+\.weight", theirs):
             weight = weight.T
         if re.search(r"[qk]_proj", theirs):  # it turns neighbours, not halves
-            weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+            weight = (
+                weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+            )
         array, kind = weight.contiguous().numpy(), None
         if weight.dim() == 2 and "wpe" not in theirs:
             array = gguf.quants.quantize(array, kind := gguf.GGMLQuantizationType.Q8_0)

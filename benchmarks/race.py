@@ -89,6 +89,7 @@ def bytes_a_second() -> float:
 def ceilings(operations: float, weights_read: float = 0) -> dict[str, float]:
     """Items a second, if each takes so many operations and reads so many weights from memory."""
     return {
-        name: 1 / max(operations / operations_a_second(name), size * weights_read / bytes_a_second())
+        name: 1
+        / max(operations / operations_a_second(name), size * weights_read / bytes_a_second())
         for name, size in (("auto", 2), ("int8", 1))
     }

@@ -119,7 +119,9 @@ def _beside_transformers(
 def answer_tag_and_embed(data: Path, folder: Path) -> None:
     squad = json.loads((data / "squad/dev-v1.1-part1.json").read_text(encoding="utf-8"))
     paragraphs = [each for article in squad["data"] for each in article["paragraphs"]]
-    pairs = [(x["qas"][0]["question"], x["context"]) for x in paragraphs if len(x["context"]) < 1200]
+    pairs = [
+        (x["qas"][0]["question"], x["context"]) for x in paragraphs if len(x["context"]) < 1200
+    ]
     _beside_transformers(
         "distilbert/distilbert-base-cased-distilled-squad",
         "AutoModelForQuestionAnswering",

@@ -84,7 +84,9 @@ def _generate_with(name: str, data: Path, folder: Path) -> None:
         attention = 2 * config.layers * config.d_model * (read + new) ** 2
         operations = 2 * (layers * (read + new - 1) + head * new) + attention
         limits = ceilings(operations, new * (layers + head) / len(prompts))
-        show(f"{name}, {title}", laps, "tokens/s", targets, quality, limits, new if new > 1 else read)
+        show(
+            f"{name}, {title}", laps, "tokens/s", targets, quality, limits, new if new > 1 else read
+        )
 
     targets = {"auto": {FP32: 3}, "int8": {LLAMA: 1.5, CT2: 2}}
     compare("one stream", short[:1], _NEW, {}, targets)

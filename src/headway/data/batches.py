@@ -60,6 +60,8 @@ class Arrays:
 def even_cuts(sizes: np.ndarray, most: int) -> list[int]:
     """Bounds of even runs that each add up to about `most`, with no small one left over."""
     total = sizes.sum()
+    if total <= most:
+        return [0, len(sizes)]
     runs = (sizes.cumsum() - sizes // 2 - 1) * max(1, round(total / most)) // total
     return [0, *(np.flatnonzero(np.diff(runs)) + 1).tolist(), len(sizes)]
 

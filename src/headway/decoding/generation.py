@@ -15,6 +15,7 @@ from headway.decoding.loop import MAX_ROWS, Decoder
 from headway.decoding.pieces import TextStream
 from headway.decoding.sampling import Sampling
 from headway.decoding.sequence import Sequence
+from headway.engine import Inference
 from headway.errors import ModelError
 from headway.options import DecodingOptions
 from headway.runtime import Runtime
@@ -129,7 +130,9 @@ class Generator:
     @torch.inference_mode()
     def likeliest(self, prompts: list[list[int]], count: int) -> list[Generation]:
         rows, sources = ([self.start] * len(prompts), prompts) if self.start else (prompts, None)
-        odds = self.decoder.next_logits(rows, None, sources).softmax(dim=-1)
+        decoder = self.decoder
+        with Inference(decoder.network, decoder.runtime, sum(map(len, prompts))).active():
+            odds = decoder.next_logits(rows, None, sources).softmax(dim=-1)
         top = odds[:, : len(self.tokenizer)].topk(min(count, len(self.tokenizer)))
         return [
             Generation(

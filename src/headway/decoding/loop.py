@@ -4,10 +4,11 @@ from collections import defaultdict, deque
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from headway.decoding.sampling import Sampling, choose, constrain
+from headway.decoding.sampling import choose, constrain
 from headway.decoding.sequence import Beam, Sequence
 from headway.engine import Inference
 from headway.nn import Cache, Packed, Transformer
@@ -37,18 +38,23 @@ class Decoder:
     def step(self) -> list[Sequence]:
         """Advance the running sequences by one token each, and return them."""
         inference = self._inference or self._plan_for(self.waiting)
-        rows, logits = self._rows_that_stay(), []
+        with inference.active():
+            return self._step(inference)
+
+    def _step(self, inference: Inference) -> list[Sequence]:
+        rows = self._rows_that_stay()
         if rows:
-            logits.append(self.next_logits([beam.tokens[-1:] for _, beam in rows], self.cache))
+            logits = self.next_logits([beam.tokens[-1:] for _, beam in rows], self.cache)
+            _extend(rows, 0, logits, inference)
+        count = len(rows)
         while joining := self._admit():
-            new = [(sequence, beam) for sequence in joining for beam in sequence.beams]
-            sources = [sequence.source for sequence, _ in new if sequence.source]
-            histories = [self._history(*row) for row in new]
-            logits.append(self.next_logits(histories, fresh := inference.new_cache(), sources))
+            rows = [(sequence, beam) for sequence in joining for beam in sequence.beams]
+            sources = [sequence.source for sequence, _ in rows if sequence.source]
+            histories = [self._history(*row) for row in rows]
+            logits = self.next_logits(histories, fresh := inference.new_cache(), sources)
             self.cache.join(fresh)
-            rows += new
-        if rows:
-            self._extend(rows, logits[0] if len(logits) == 1 else torch.cat(logits))
+            _extend(rows, count, logits, inference)
+            count += len(rows)
         return self.running
 
     def _plan_for(self, sequences: Iterable[Sequence]) -> Inference:
@@ -68,14 +74,10 @@ class Decoder:
         runtime = self.runtime
         tokens = Packed.of(rows).to(runtime.device)
         source = Packed.of(sources).to(runtime.device) if sources else None
-        if self._inference is None:
-            count = sum(map(len, [*rows, *(sources or ())]))
-            self._inference = Inference(self.network, runtime, count)
-        with self._inference.active():
-            hidden = self.network.hidden_states(tokens, source=source, cache=cache)
-            if len(hidden) > len(rows):
-                hidden = hidden[tokens.layout.offsets[1:] - 1]
-            return self.network.head(hidden).float().cpu()
+        hidden = self.network.hidden_states(tokens, source=source, cache=cache)
+        if len(tokens.ids) > len(rows):
+            hidden = hidden[tokens.layout.offsets[1:] - 1]
+        return self.network.head(hidden).float().cpu()
 
     def _rows_that_stay(self) -> list[Row]:
         """Finished rows leave. So do rows whose context is full, to come back with half of it."""
@@ -125,32 +127,34 @@ class Decoder:
         room = max(1, self.context // 2) if beam.tokens else self.context
         return (sequence.prompt[-room:] + beam.tokens[-room:])[-room:]
 
-    def _extend(self, rows: list[Row], logits: Tensor) -> None:
-        groups = defaultdict(list)
-        for place, (sequence, beam) in enumerate(rows):
-            beam.row = place
-            groups[id(sequence.settings)].append(place)
-        for places in groups.values():
-            own = [rows[place] for place in places]
-            settings, scores = own[0][0].settings, logits[places] if len(groups) > 1 else logits
-            if searching := settings.num_beams > 1:
-                scores = scores.log_softmax(dim=-1)
-            constrain(scores, settings, [(sequence.prompt, beam.tokens) for sequence, beam in own])
-            if searching:
-                _branch(own, scores, settings)
-                continue
-            tokens = choose(scores, settings, [sequence.draws.random() for sequence, _ in own])
-            for (sequence, _), token in zip(own, tokens, strict=True):
-                sequence.append(token)
+
+def _extend(rows: list[Row], first: int, logits: Tensor, inference: Inference) -> None:
+    """These rows lie in the cache from `first` on."""
+    groups, ranking = defaultdict(list), inference.ranking
+    for place, (sequence, beam) in enumerate(rows):
+        beam.row = first + place
+        groups[id(sequence.settings)].append(place)
+    for places in groups.values():
+        own = [rows[place] for place in places]
+        settings, scores = own[0][0].settings, logits[places] if len(groups) > 1 else logits
+        if searching := settings.num_beams > 1:
+            scores = ranking.log_odds(scores)
+        constrain(scores, settings, [(sequence.prompt, beam.tokens) for sequence, beam in own])
+        if searching:
+            # Even if every end token is among a beam's likeliest, enough others are left.
+            count = min(settings.num_beams + len(settings.eos_token_id), scores.shape[1])
+            _branch(own, *ranking.likeliest(scores, count))
+            continue
+        draws = [sequence.draws.random() for sequence, _ in own]
+        for (sequence, _), token in zip(own, choose(scores, settings, draws, ranking), strict=True):
+            sequence.append(token)
 
 
-def _branch(rows: list[Row], log_odds: Tensor, settings: Sampling) -> None:
-    # Even if every end token is among a beam's likeliest, enough others are left to go on with.
-    top = log_odds.topk(min(settings.num_beams + len(settings.eos_token_id), log_odds.shape[1]))
-    totals = top.values + torch.tensor([[beam.score] for _, beam in rows])
+def _branch(rows: list[Row], log_odds: np.ndarray, likeliest: np.ndarray) -> None:
+    totals = log_odds + np.array([[beam.score] for _, beam in rows], np.float32)
     choices: dict[Sequence, list[Any]] = defaultdict(list)
     for (sequence, beam), scores, tokens in zip(
-        rows, totals.tolist(), top.indices.tolist(), strict=True
+        rows, totals.tolist(), likeliest.tolist(), strict=True
     ):
         choices[sequence] += [(*choice, beam) for choice in zip(scores, tokens, strict=True)]
     for sequence, own in choices.items():

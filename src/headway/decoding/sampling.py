@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from headway.errors import OptionError
+from headway.kernels import plain
 from headway.options import DecodingOptions
 
 _STORED_AS = {"no_repeat_ngram": "no_repeat_ngram_size"}
@@ -113,27 +113,14 @@ def _would_repeat(tokens: list[int], size: int) -> list[int]:
     ]
 
 
-def choose(logits: Tensor, settings: Sampling, draws: list[float]) -> list[int]:
+def choose(
+    logits: Tensor, settings: Sampling, draws: list[float], ranking: Any = plain
+) -> list[int]:
     """A token for each row of `[rows, vocabulary]`, given a uniform draw from [0, 1) for each.
 
     As each row brings its own draw, its token does not depend on the other rows.
     """
     if settings.temperature < 1e-5:
         return logits.numpy().argmax(axis=-1).tolist()
-    odds = (logits / min(settings.temperature, 1e30)).softmax(dim=-1)
-    if settings.top_k or settings.top_p < 1:
-        odds *= odds >= _lowest_allowed(odds, settings.top_k, settings.top_p)
-    return _reaching(odds, torch.tensor(draws)[:, None]).flatten().tolist()
-
-
-def _lowest_allowed(odds: Tensor, top_k: int, top_p: float) -> Tensor:
-    # NumPy sorts values without their indices, many times faster than torch sorts both.
-    falling = torch.from_numpy(np.sort(odds.numpy()))[:, -top_k:].flip(-1)
-    return falling.gather(1, _reaching(falling, top_p))
-
-
-def _reaching(odds: Tensor, share: Tensor | float) -> Tensor:
-    """`[rows, 1]`: the first place where the running total reaches this share of the whole."""
-    running_total = odds.cumsum(dim=-1)
-    wanted = running_total[:, -1:] * share
-    return torch.searchsorted(running_total, wanted.clamp(min=1e-30))  # never a place without odds
+    temperature = min(settings.temperature, 1e30)
+    return ranking.sample(logits, draws, temperature, settings.top_k, settings.top_p)

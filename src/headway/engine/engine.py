@@ -16,7 +16,7 @@ from headway.engine.memory import Store
 from headway.engine.pages import Plan, Pool
 from headway.engine.panels import Int8Embedding, Panels, whole_vectors
 from headway.engine.tape import Program, Tape, View
-from headway.kernels import Layout
+from headway.kernels import Layout, ranking
 from headway.kernels.paged import PAGE
 from headway.kernels.products import Weights, fixed_weights
 from headway.kernels.simd import HAS_BF16, LANES
@@ -27,6 +27,8 @@ from headway.nn.linear import Linear
 
 class Engine(Weights):
     """It serves one network, whose weights must not change while it lives."""
+
+    ranking = ranking
 
     def __init__(self, config: Config, arithmetic: str) -> None:
         self.config, half = config, BF16 if HAS_BF16 else FP32

@@ -14,8 +14,9 @@ from torch import nn
 
 from headway import kernels
 from headway.config import Config
+from headway.kernels import plain
 from headway.kernels.cached import is_compiled, mark_compiled
-from headway.kernels.products import OneDNNWeights, Weights, fixed_weights
+from headway.kernels.products import OneDNNWeights, Weights, casting, fixed_weights
 from headway.nn import Cache, Packed, Transformer
 from headway.runtime import Runtime, has_bf16, memory_bytes
 
@@ -26,7 +27,9 @@ _LARGE = 8e6  # weights in the layers; fewer stay in the CPU's cache, even in fp
 _FEW_ROWS = 128  # below this, converting a weight to bf16 costs more than its product saves
 _SECONDS_TO_LOAD = 0.7  # of Numba and the compiled kernels
 _LONG = 3.0  # seconds, in plain PyTorch
-_TOKENS_AT_ONCE = 512  # on the engine; their activations stay in the CPU's cache
+_TOKENS_AT_ONCE = int(
+    __import__("os").environ.get("TK", 256)
+)  # on the engine; their activations stay in the CPU's cache
 
 
 @dataclass
@@ -70,6 +73,7 @@ def _is_sound(arithmetic: str) -> bool:
                 found = network(tokens).logits
             with fixed_weights(Weights()):
                 sound = torch.allclose(found, network(tokens).logits, atol=0.1)
+        sound &= Engine.ranking.likeliest(found, 1)[1][:, 0].tolist() == found.argmax(1).tolist()
     if sound:
         mark_compiled("inference")
     else:
@@ -108,6 +112,7 @@ class Inference:
         self._tuned = kernels.are_tuned() or (not self.engine and runtime.has_time_to_tune(seconds))
         self._replays = bool(self.engine and self.engine.replays)
         self.tokens_at_once = _TOKENS_AT_ONCE if self._replays else runtime.tokens_at_once
+        self.ranking: Any = self.engine.ranking if self.engine else plain
         self._pool: Any = None
 
     def _engine(self, arithmetic: str, seconds: float) -> "Engine | None":
@@ -145,7 +150,7 @@ class Inference:
             torch.no_grad(),
             self.runtime.active(),
             self.network.evaluating(),
-            torch.autocast(self.runtime.device.type, torch.bfloat16, self._bf16, False),
+            casting(self.runtime.device.type, self._bf16),
             kernels.tuned(self._tuned),
             fixed_weights(self._weights),
         ):

@@ -1,6 +1,5 @@
 """A matrix laid out for `kernels.matmul`, and an embedding table in int8."""
 
-import os
 from functools import cache
 
 import torch
@@ -62,7 +61,7 @@ class Panels:
             spread += centre.square()
         if self.kind == INT8:
             sizes = (spread / spread.mean().clamp(min=1e-30)).clamp(min=1e-4)
-            self.factors = sizes ** float(os.environ.get("ALPHA", 0.5)) * _signs(self.inputs)
+            self.factors = sizes.sqrt() * _signs(self.inputs)
 
 
 class Int8Embedding(nn.Module):
@@ -78,6 +77,9 @@ class Int8Embedding(nn.Module):
             rows = rows / self.sizes
             scales.copy_(rows.abs().amax(1, keepdim=True).clamp_(min=1e-30) / 127)
             values.copy_(rows.div_(scales).round_())
+        self._arrays = self.values.numpy(), self.scales.numpy(), self.sizes.numpy()
 
     def forward(self, ids: Tensor) -> Tensor:
-        return F.embedding(ids, self.values) * F.embedding(ids, self.scales) * self.sizes
+        rows = ids.numpy()  # for a few tokens, NumPy takes a fraction of the time
+        values, scales, sizes = self._arrays
+        return torch.from_numpy(values[rows] * scales[rows] * sizes)

@@ -7,6 +7,7 @@ kernels, and writes down each call. Activations and residuals join the product b
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from operator import mul
 from typing import Any, Self
 
 import numpy as np
@@ -164,10 +165,9 @@ class Program:
     def __init__(self, tape: Tape, result: Symbol) -> None:
         result.buffer.name, self.rows, self.width = "result", result.buffer.rows, result.width
         slot_of, slots = _slots(tape.steps)
-        self._row_bytes = np.zeros(3, np.int64)  # of all the slots, for each kind of row
-        starts = []
+        self._row_bytes, self._starts = [0, 0, 0], []  # by kind of row: of all slots, before each
         for rows, size in slots:
-            starts.append(self._row_bytes.copy())
+            self._starts.append(self._row_bytes.copy())
             self._row_bytes[rows] += size
 
         symbols = [x for step in tape.steps for x in step.values() if isinstance(x, Symbol)]
@@ -185,23 +185,22 @@ class Program:
                     self._held.append(value.detach().float().contiguous())
                     value = self._held[-1].data_ptr()
                 record[field] = value or 0
-        own = [key for key in places if isinstance(key, tuple)]
-        self._starts = np.array([starts[slot] for slot, _, _ in own], np.int64)
-        self._views = np.array([key[1:] for key in own], np.int64)
+        self._views = [key for key in places if isinstance(key, tuple)]
         self._widest = int(self.steps["inputs"].max())
         self._d_k = int(self.steps["size"][self.steps["op"] == program.ATTEND].max(initial=0))
 
     def run(self, given: dict[str, View], counts: list[int], longest: int = 0) -> Tensor:
         result = torch.empty(counts[self.rows], self.width, dtype=torch.float32, device="cpu")
         given["result"] = result.data_ptr(), 4 * self.width
-        threads, numbers = torch.get_num_threads(), np.array(counts, np.int64)
+        threads = torch.get_num_threads()
         scratch = aligned(max(paged.scratch_bytes(longest, self._d_k), 4 * self._widest) + 4096)
         before = program.COUNTERS + threads * scratch
-        memory, address = workspace(before + int(self._row_bytes @ numbers[:3]))
-        memory[: program.COUNTERS] = 0
-        views = np.concatenate([[(0, 0), *map(given.__getitem__, self.names)], self._views])
-        views[1 + len(self.names) :, 0] += self._starts @ numbers[:3] + (address + before)
-        start(program.run, self.steps, views, numbers, address, scratch, threads)
+        _held, address = workspace(before + sum(map(mul, self._row_bytes, counts)))
+        views = [(0, 0), *map(given.__getitem__, self.names)]
+        starts = [address + before + sum(map(mul, each, counts)) for each in self._starts]
+        views += [(starts[slot] + first, row_bytes) for slot, first, row_bytes in self._views]
+        tables = np.array(views, np.int64), np.array(counts, np.int64)
+        start(program.run, self.steps, *tables, address, scratch, threads)
         return result
 
 

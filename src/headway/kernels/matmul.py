@@ -17,6 +17,7 @@ from headway.kernels.simd import (
     at,
     exp,
     fill,
+    floats,
     get,
     helper,
     if_less,
@@ -39,11 +40,6 @@ ACTIVATIONS = None, "relu", "relu2", "gelu", "gelu_tanh", "silu", "tanh"
 
 
 @helper
-def floats(address: int, row_bytes: int) -> Matrix:
-    return Matrix(address, row_bytes, 4)
-
-
-@helper
 def padded(width: int) -> int:
     return (width + BLOCK - 1) // BLOCK * BLOCK
 
@@ -63,6 +59,8 @@ def _spread(x: Matrix, factors: Matrix, out: Matrix, width: int) -> float:
         b = load(x, 0, one) * load(factors, 0, one) if one < width else fill(0)
         c = load(x, 0, two) * load(factors, 0, two) if two < width else fill(0)
         d = load(x, 0, three) * load(factors, 0, three) if three < width else fill(0)
+        for column in start, one, two, three:
+            prefetch(at(x, 1, column))
         a, b, c, d = mix_lanes(a + b), mix_lanes(a - b), mix_lanes(c + d), mix_lanes(c - d)
         store(out, 0, start, a + c)
         store(out, 0, one, b + d)
@@ -82,10 +80,10 @@ def _spread(x: Matrix, factors: Matrix, out: Matrix, width: int) -> float:
 
 @routine
 def narrow(
-    x: int, factors: int, centre: int, out: int, width: int, kind: int, zero: float, scratch: int
+    x: Matrix, factors: int, centre: int, out: int, width: int, kind: int, zero: float, scratch: int
 ) -> None:
     """A row as an operand of this kind, after a header. In int8, `zero` stands for 0."""
-    row, header, values = floats(x, 0), floats(out, 0), out + HEADER
+    row, header, values = floats(x.address, x.row_bytes), floats(out, 0), out + HEADER
     shift, scale, total = fill(0), np.float32(1), fill(0)
     for column in range(0, width if centre else 0, LANES):
         shift += load(row, 0, column) * load(floats(centre, 0), 0, column)
@@ -98,6 +96,7 @@ def narrow(
             total += whole
     else:
         for column in range(0, padded(width), LANES):
+            prefetch(at(row, 1, column))
             value = load(row, 0, column) if column < width else fill(0)
             store(Matrix(values, 0, kind), 0, column, value)
     put(header, 0, 0, scale)
@@ -123,7 +122,7 @@ def pack(
                     value = load(weight, output, column)
                     value -= load(centre, 0, column) if centre.address else fill(0)
                     store(row, 0, column, value)
-                narrow(row.address, factors.address, 0, out, width, kind, 128.0, spread)
+                narrow(row, factors.address, 0, out, width, kind, 128.0, spread)
                 put(scales, panel, lane, get(floats(out, 0), 0, 0) / (BLOCK if kind == INT8 else 1))
                 for word in range(words):
                     put(lines, word, lane, get(floats(out + HEADER, 0), 0, word))

@@ -1,12 +1,12 @@
 """Attention without gradients, over keys and values that lie in pages.
 
 A page has PAGE positions of one head: its keys as two panels, then its values as a panel for each
-LANES of their width. Both products are then those of `tiles`.
+LANES of their width. Both products are then those of `tiles`. Heads are taken in turn, and each
+fetches the memory that the next will need.
 """
 
 import math
 
-from headway.kernels.matmul import floats
 from headway.kernels.simd import (
     LANES,
     Matrix,
@@ -14,6 +14,7 @@ from headway.kernels.simd import (
     count_from,
     exp,
     fill,
+    floats,
     get,
     get_long,
     helper,
@@ -22,11 +23,12 @@ from headway.kernels.simd import (
     max_lanes,
     maximum,
     put,
+    rough_exp,
     routine,
     store,
     sum_lanes,
 )
-from headway.kernels.tiles import FP32, LINE, ROWS, first_of_pairs, paired, tile
+from headway.kernels.tiles import FP32, LINE, ROWS, first_of_pairs, paired, prefetch, tile
 
 PAGE = 2 * LANES
 
@@ -51,9 +53,11 @@ def copy_last(origin: int, pages: Matrix, past: int, d_k: int, kind: int) -> Non
     source, out = floats(origin, LINE), floats(_page(pages, past // PAGE), LINE)
     filled, of_keys, of_values = past % PAGE, d_k * kind // 4, PAGE * kind // 4  # lines a panel
     for line in range((filled + LANES - 1) // LANES * of_keys):
+        prefetch(at(source, line + 4 * of_keys, 0))
         store(out, line, 0, load(source, line, 0))
     for first in range(2 * of_keys, 4 * of_keys, of_values):
         for line in range(first, first + (filled * kind + 3) // 4):
+            prefetch(at(source, line + 4 * of_keys, 0))
             store(out, line, 0, load(source, line, 0))
 
 
@@ -63,10 +67,13 @@ def remember(
 ) -> None:
     """Write new keys and values. Several threads may write the same ones at once."""
     k, v, half = floats(k.address, k.row_bytes), floats(v.address, v.row_bytes), PAGE * d_k * kind
+    later, aside = (ROWS, 0) if new > 4 * PAGE else (0, d_k)  # where to fetch from
     for token in range(new):
         number, place = divmod(past + token, PAGE)
         page = _page(pages, number)
         for column in range(0, d_k, LANES):
+            prefetch(at(k, token + later, column + aside))
+            prefetch(at(v, token + later, column + aside))
             store(Matrix(scratch, 0, kind), 0, column, load(k, token, column))
         panel = floats(page + place // LANES * half // 2, LINE)
         for word in range(d_k * kind // 4):
@@ -87,18 +94,18 @@ def remember(
 def _softmax(scores: Matrix, bias: int, out: Matrix, span: int, low: int, high: int) -> float:
     """Of the scores from `low` to `high`, and 0 for the rest. Returns what they add up to."""
     peaks, sums = fill(-math.inf), fill(0)
-    for key in range(0, span, LANES):
-        score = load(scores, 0, key)
-        if bias:
-            score += load(floats(bias, 0), 0, key)
-        if key < low or key + LANES > high:
-            places = count_from(key)
-            score = if_less(places, high, if_less(places, low, -math.inf, score), -math.inf)
-        store(scores, 0, key, score)
-        peaks = maximum(peaks, score)
+    for key in range(0, span if bias else 0, LANES):
+        store(scores, 0, key, load(scores, 0, key) + load(floats(bias, 0), 0, key))
+    for key in range(0, low, LANES):
+        store(scores, 0, key, if_less(count_from(key), low, -math.inf, load(scores, 0, key)))
+    for key in range(high // LANES * LANES, (span + PAGE - 1) // PAGE * PAGE, LANES):
+        store(scores, 0, key, if_less(count_from(key), high, load(scores, 0, key), -math.inf))
+    for key in range(0, span, PAGE):
+        peaks = maximum(peaks, maximum(load(scores, 0, key), load(scores, 0, key + LANES)))
     peak = max_lanes(peaks)
     for key in range(0, span, LANES):
-        weight = exp(load(scores, 0, key) - peak)
+        score = load(scores, 0, key) - peak
+        weight = exp(score) if out.column_bytes == FP32 else rough_exp(score)
         store(out, 0, key, weight)
         sums += weight
     return sum_lanes(sums)
@@ -120,18 +127,22 @@ def attend(
     found = floats(at(asked, ROWS, 0).address, 4 * d_k)
     scores = floats(at(found, ROWS, 0).address, 4 * room)
     weights = Matrix(at(scores, ROWS, 0).address, 4 * room, kind)
+    later, aside = (ROWS, 0) if queries > 4 * PAGE else (0, group * d_k)
     for top in range(part * ROWS, queries * group, parts * ROWS):
         count = min(ROWS, queries * group - top)
         for row in range(count):
             token, head = divmod(top + row, group)
             for column in range(0, d_k, LANES):
+                prefetch(at(q, token + later, head * d_k + column + aside))
+                prefetch(at(out, token, head * d_k + column))
                 store(asked, row, column, load(q, token, head * d_k + column) * scale)
         first = max(0, keys - queries + top // group - back) // PAGE
-        start = first * PAGE
+        start, pace = first * PAGE, LINE if top + ROWS >= queries * group else 0
         span = min(keys, keys - queries + (top + count - 1) // group + ahead + 1) - start
         for key in range(0, span, PAGE):
             page = _page(pages, first + key // PAGE)
-            panels, coming = floats(page, half // 2), Matrix(page + half, half // 2, LINE)
+            panels = floats(page, half // 2 if key + LANES < span else 0)
+            coming = Matrix(page + 2 * half, panels.row_bytes, pace)
             tile(kind, count, asked, panels, d_k * kind // 4, at(scores, 0, key), False, coming)
         for row in range(count):
             token, head = divmod(top + row, group)
@@ -142,10 +153,11 @@ def attend(
             put(totals, 0, row, 1 / total)
         for key in range(0, span, PAGE):
             values = floats(_page(pages, first + key // PAGE) + half, PAGE * LANES * kind)
-            depth, near = (min(PAGE, span - key) * kind + 3) // 4, Matrix(scratch, 0, 0)
+            depth = (min(PAGE, span - key) * kind + 3) // 4
             for column in range(0, d_k, PAGE):
                 panels, sums = at(values, column // LANES, 0), at(found, 0, column)
-                tile(kind, count, at(weights, 0, key), panels, depth, sums, key > 0, near)
+                coming = Matrix(panels.address + 2 * half, panels.row_bytes, pace)
+                tile(kind, count, at(weights, 0, key), panels, depth, sums, key > 0, coming)
         for row in range(count):
             token, head = divmod(top + row, group)
             for column in range(0, d_k, LANES):

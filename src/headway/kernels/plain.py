@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -115,6 +116,36 @@ def cross_entropy(
         odds.scatter_add_(1, chosen, torch.full_like(losses, smoothing - 1))
         torch.mul(odds, counted, out=logits)
     return losses.squeeze(1)
+
+
+def log_odds(logits: Tensor) -> Tensor:
+    """The logits may be overwritten."""
+    return logits.log_softmax(dim=-1)
+
+
+def likeliest(scores: Tensor, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's highest scores, the best first, and their places."""
+    top = scores.topk(count)
+    return top.values.numpy(), top.indices.numpy()
+
+
+def sample(
+    logits: Tensor, draws: list[float], temperature: float, top_k: int, top_p: float
+) -> list[int]:
+    """A token for each row, given a uniform draw from [0, 1) for each."""
+    odds = (logits / temperature).softmax(dim=-1)
+    if top_k or top_p < 1:
+        # NumPy sorts values without their indices, many times faster than torch sorts both.
+        falling = torch.from_numpy(np.sort(odds.numpy()))[:, -top_k:].flip(-1)
+        odds *= odds >= falling.gather(1, _reaching(falling, top_p))
+    return _reaching(odds, torch.tensor(draws)[:, None]).flatten().tolist()
+
+
+def _reaching(odds: Tensor, share: Tensor | float) -> Tensor:
+    """`[rows, 1]`: the first place where the running total reaches this share of the whole."""
+    running_total = odds.cumsum(dim=-1)
+    wanted = running_total[:, -1:] * share
+    return torch.searchsorted(running_total, wanted.clamp(min=1e-30))  # never a place without odds
 
 
 def total_norm(tensors: list[Tensor]) -> Tensor:

@@ -1,7 +1,7 @@
 """Products with weights that stay fixed for a while, and so can be laid out once for the CPU."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import wraps
 from typing import Any, TypeVar
@@ -63,6 +63,13 @@ def fixed_weights(weights: Weights) -> Iterator[None]:
         yield
     finally:
         _weights.reset(token)
+
+
+def casting(device: str, bf16: bool) -> AbstractContextManager[Any]:
+    """Autocast on or off. Entering it takes a share of a token's time, so only if it would matter."""
+    if not (bf16 or torch.is_autocast_enabled(device)):
+        return nullcontext()
+    return torch.autocast(device, torch.bfloat16, bf16, cache_enabled=False)
 
 
 def _in_force() -> Weights:

@@ -15,13 +15,14 @@ from numba import njit, prange, types
 from numpy.typing import NDArray
 
 from headway.kernels import paged
-from headway.kernels.matmul import floats, multiply, narrow
+from headway.kernels.matmul import multiply, narrow
 from headway.kernels.rowwise import rotate_row
 from headway.kernels.simd import (
     LANES,
     Matrix,
     at,
     fill,
+    floats,
     get_long,
     helper,
     instruction,
@@ -30,7 +31,7 @@ from headway.kernels.simd import (
     store,
     sum_lanes,
 )
-from headway.kernels.tiles import ROWS
+from headway.kernels.tiles import ROWS, prefetch
 
 NARROW, RMS_NORM, LAYER_NORM, ROTATE, GATHER, MULTIPLY, ATTEND = range(7)
 _WHOLE = [
@@ -47,7 +48,7 @@ STEP = np.dtype([*((name, np.int64) for name in _WHOLE), ("number", np.float64)]
 # A row of a plan: where a sequence's queries and new keys are, how many keys came before, the table
 # of their pages, and a page to copy into the last of those first.
 QUERY, QUERIES, KEY, NEW, PAST, PAGES, ORIGIN = range(7)
-COUNTERS = 128  # bytes at the start of the scratch, which must be zero
+COUNTERS = 128  # bytes at the start of the scratch
 _ROWS_AT_ONCE = 256  # of a product: they stay in the CPU's cache while the panels go by
 _SPINS = 2000
 
@@ -98,6 +99,8 @@ def _norm(step: Any, x: Matrix, out: Matrix) -> None:
         squares += value * value
     scale = 1 / math.sqrt(sum_lanes(squares) / step.size + step.number)
     for column in range(0, step.size, LANES):
+        prefetch(at(x, 1, column))
+        prefetch(at(out, 1, column))
         value = (load(x, 0, column) - mean) * scale
         if step.weight:
             value *= load(floats(step.weight, 0), 0, column)
@@ -119,7 +122,7 @@ def _row_job(step: Any, views: Any, rows: int, job: int, jobs: int, scratch: int
             for start in range(0, step.width, step.size):
                 _norm(step, at(x, row, start), at(out, row, start))
         if step.operand:  # for the product that comes next
-            source = at(x if step.op == NARROW else out, row, 0).address
+            source = at(x if step.op == NARROW else out, row, 0)
             to = at(_view(views, step.operand), row, 0).address
             narrow(source, step.factors, step.centre, to, step.inputs, step.kind, 0.0, scratch)
 
@@ -138,13 +141,18 @@ def _product_job(step: Any, views: Any, rows: int, job: int, jobs: int, scratch:
     )  # fmt: skip
 
 
+@helper
+def _parts(step: Any, counts: Any, threads: int) -> int:
+    """How many threads share one head's queries: several, if the heads are few and long."""
+    sequences, heads = counts[step.rows], step.width // step.size // step.group
+    long = counts[step.queries] > 8 * ROWS * sequences
+    return threads if long and sequences * heads < 4 * threads else 1
+
+
 @_part
-def _attention_job(
-    step: Any, views: Any, sequences: int, job: int, jobs: int, scratch: int
-) -> None:
+def _attend(step: Any, views: Any, unit: int, parts: int, scratch: int) -> None:
     d_k, heads = step.size, step.width // step.size // step.group
-    parts = jobs // (sequences * heads)
-    (sequence, head), part = divmod(job // parts, heads), job % parts
+    (sequence, head), part = divmod(unit // parts, heads), unit % parts
     plan = at(_view(views, step.plan), sequence, 0).address
     query, key = get_long(plan, QUERY), get_long(plan, KEY)
     past, new, origin = get_long(plan, PAST), get_long(plan, NEW), get_long(plan, ORIGIN)
@@ -169,9 +177,8 @@ def _jobs(step: Any, counts: Any, threads: int) -> int:
     """Small steps get one a thread. Large ones get more, so that the threads end together."""
     rows = counts[step.rows]
     if step.op == ATTEND:
-        jobs = rows * step.width // step.size // step.group
-        long = counts[step.queries] > 8 * ROWS * rows
-        return jobs * (2 * threads if long and jobs < 4 * threads and threads > 1 else 1)
+        heads = rows * step.width // step.size // step.group
+        return min(heads * _parts(step, counts, threads), 6 * threads)
     if step.op == MULTIPLY:
         work = step.width // LANES * step.size * (rows + 16)
         runs = min(step.width // (2 * LANES), threads * min(6, 1 + work // (threads << 25)))
@@ -198,7 +205,10 @@ def _work(steps: Any, views: Any, counts: Any, threads: int, counters: int, scra
             if step.op == MULTIPLY:
                 _product_job(step, views, rows, job, jobs, scratch)
             elif step.op == ATTEND:
-                _attention_job(step, views, rows, job, jobs, scratch)
+                parts = _parts(step, counts, threads)
+                units = rows * step.width // step.size // step.group * parts
+                for unit in range(job * units // jobs, (job + 1) * units // jobs):
+                    _attend(step, views, unit, parts, scratch)
             else:
                 _row_job(step, views, rows, job, jobs, scratch)
             _count_up(done)
@@ -211,6 +221,7 @@ def run(
     scratch: int, scratch_bytes: int, threads: int,
 ) -> None:  # fmt: skip
     """A view is an address and the bytes of a row."""
+    store(floats(scratch, 0), 0, 0, 0.0)
     for thread in prange(threads):
         own = scratch + COUNTERS + np.int64(thread) * scratch_bytes
         _work(steps, views, counts, threads, scratch, own)

@@ -289,8 +289,23 @@ def exp(x: Any) -> Any:
 
 
 @helper
+def rough_exp(x: Any) -> Any:
+    """e^x to four digits, which is more than bf16 keeps, for x up to 88. It never reaches zero."""
+    power = maximum(x * 1.4426950408889634, -100.0)
+    whole = rounded(power)
+    r = power - whole
+    return (0.9999281 + r * (0.6932610 + r * (0.2426111 + r * 0.0551717))) * _two_to_the(whole)
+
+
+@helper
 def sigmoid(x: Any) -> Any:
     return 1 / (1 + exp(0.0 - maximum(x, -40.0)))
+
+
+@helper
+def floats(address: int, row_bytes: int) -> Matrix:
+    """Its type is known when it is compiled, so loads need not ask."""
+    return Matrix(address, row_bytes, 4)
 
 
 @helper

@@ -1,12 +1,12 @@
 """What turns a stack's vectors into scores: of each next token, or of each label."""
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from headway import kernels
 from headway.config import Config
 from headway.kernels.loss import vocabulary_loss
+from headway.kernels.products import casting
 from headway.nn.linear import Linear
 from headway.nn.norms import make_norm
 
@@ -19,7 +19,7 @@ class VocabularyHead(Linear):
         self.scale = config.d_model**-0.5 if config.scale_outputs else None
 
     def forward(self, hidden: Tensor, outputs: slice | None = None) -> Tensor:
-        with torch.autocast(hidden.device.type, enabled=False):  # bf16 would blur close logits
+        with casting(hidden.device.type, bf16=False):  # bf16 would blur close logits
             return super().forward(self._scaled(hidden).to(self.weight.dtype), outputs)
 
     def loss(self, hidden: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
@@ -38,7 +38,7 @@ class LabelHead(nn.Module):
         super().__init__()
         self.config, width = config, config.d_model
         if config.head_activation:
-            self.dense = nn.Linear(width, width, bias=config.has_bias("head_dense"))
+            self.dense = Linear(width, width, bias=config.has_bias("head_dense"))
         self.norm = make_norm(config) if config.head_norm else nn.Identity()
         self.projection = nn.Linear(width, config.num_labels, bias=config.has_bias("labels"))
 
@@ -48,7 +48,7 @@ class LabelHead(nn.Module):
         return self.norm(pooled)
 
     def forward(self, pooled: Tensor) -> Tensor:
-        with torch.autocast(pooled.device.type, enabled=False):
+        with casting(pooled.device.type, bf16=False):
             return self.projection(self.features(pooled.to(self.projection.weight.dtype)))
 
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:

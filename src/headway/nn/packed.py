@@ -33,6 +33,8 @@ class Packed:
         return replace(self, positions=self.positions + earlier)
 
     def to(self, device: torch.device | str) -> Self:
+        if self.ids.device == device:
+            return self
         tensors = {k: x.to(device) for k, x in vars(self).items() if isinstance(x, Tensor)}
         return replace(self, **tensors)  # type: ignore[arg-type]
 

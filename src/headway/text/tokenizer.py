@@ -56,6 +56,8 @@ class Tokenizer:
 
     def encode(self, texts: Sequence[str], frame: bool = False) -> list[list[int]]:
         """With `frame`, adds the special tokens that the model expects around its input."""
+        if len(texts) == 1 and len(texts[0]) < 1000:  # which spares waking the tokenizer's threads
+            return [self.core.encode(texts[0], add_special_tokens=frame).ids]
         return [each.ids for each in self.core.encode_batch_fast(texts, add_special_tokens=frame)]
 
     def encode_targets(self, texts: Sequence[str], frame: bool = False) -> list[list[int]]:

@@ -130,6 +130,9 @@ class Classify(Trainable):
         return read_inputs(data, options, like)
 
     def listed(self, items: Any, usage: Any, like: dict[str, Any]) -> Inputs:
+        paired = (like.get("columns") or {}).get("pair")
+        if not paired and isinstance(items, list) and all(isinstance(x, str) for x in items):
+            return super().listed(items, usage, like)
         return Inputs.of(*parts_of(items, like))
 
     def predict(
