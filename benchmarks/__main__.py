@@ -7,7 +7,18 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import bases, decoding, finetuning, memory, pretraining, task_quality, task_speed
+from benchmarks import (
+    bases,
+    commands,
+    finetuning,
+    memory,
+    precision,
+    pretraining,
+    reading,
+    task_quality,
+    task_speed,
+    writing,
+)
 
 SUITES = {
     "speed": {
@@ -15,7 +26,13 @@ SUITES = {
         "other-text": pretraining.other_text,
         "fine-tuning": finetuning.training_speed,
         **{name: partial(task_speed.beside_the_trainer, name) for name in task_speed.WORK},
-        "decoding": decoding.generate_and_score,
+        "classify": reading.classify,
+        "spans": reading.answer_tag_and_embed,
+        "generate": writing.generate,
+        "beams": writing.beams,
+        "cold": commands.cold_start,
+        "busy": commands.beside_a_busy_process,
+        "avx2": commands.with_avx2_alone,
         "memory": memory.within_a_budget,
     },
     "quality": {
@@ -26,6 +43,9 @@ SUITES = {
         **finetuning.DEFAULT_ROWS,
         "bases": bases.compare,
         **task_quality.ROWS,
+        "precision": precision.bounds,
+        "int8-memory": precision.memory,
+        "million-rows": commands.a_million_rows,
     },
 }
 
@@ -45,7 +65,15 @@ if not arguments.data.is_dir():
 cpu = torch.cpu.get_capabilities()
 features = [name for name in ("avx2", "avx512_f", "avx512_bf16", "avx512_vnni") if cpu.get(name)]
 print(f"CPU: {cpu.get('cpu_name')} ({', '.join(features)}), {torch.get_num_threads()} threads")
-packages = "headway", "torch", "numba", "tokenizers", "transformers"
+packages = (
+    "headway",
+    "torch",
+    "numba",
+    "transformers",
+    "onnxruntime",
+    "ctranslate2",
+    "llama-cpp-python",
+)
 print(f"Python {platform.python_version()},", ", ".join(f"{x} {version(x)}" for x in packages))
 for name in arguments.rows or rows:
     print(f"\n== {name}", flush=True)

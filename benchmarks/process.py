@@ -20,7 +20,10 @@ class Finished(NamedTuple):
 
 
 def run(
-    module: str, *arguments: object, watch: Callable[[subprocess.Popen[str]], None] | None = None
+    module: str,
+    *arguments: object,
+    watch: Callable[[subprocess.Popen[str]], None] | None = None,
+    environment: dict[str, str] | None = None,
 ) -> Finished:
     """`python -m module arguments`. `watch` may read its standard error and interrupt it."""
     start = time.perf_counter()
@@ -29,7 +32,7 @@ def run(
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE if watch else None,
         text=True,
-        env=os.environ | ({} if module == "headway" else _ALLOCATOR),
+        env=os.environ | ({} if module == "headway" else _ALLOCATOR) | (environment or {}),
         cwd=Path(__file__).parent.parent,
     ) as process:
         if watch:
@@ -51,9 +54,13 @@ def train(data: Path, out: Path, *options: object) -> Finished:
 def compile_kernels() -> None:
     """They compile once on a machine, which is no part of any one run."""
     from headway import kernels
+    from headway.config import Config
+    from headway.engine.inference import new_engine
+    from headway.options import RuntimeOptions
+    from headway.runtime import Runtime
 
     with kernels.tuned():
-        pass
+        new_engine(Config(d_model=32, num_heads=1, d_ff=32), "fp32", Runtime(RuntimeOptions()))
 
 
 def report(name: str, figures: str, target: str = "", met: bool = True) -> None:

@@ -27,7 +27,7 @@ def race(items: Sequence, contenders: dict[str, Contender], turns: int = 3) -> d
     for turn in range(turns):
         for name, (work, every) in contenders.items():
             own = items[::every]
-            if name in laps and len(own) / laps[name].rate > 15:
+            if name in laps and len(own) / laps[name].rate > 12 / turn**2:
                 continue
             if not turn:
                 work(own[:1])

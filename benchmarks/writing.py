@@ -77,7 +77,7 @@ def _generate_with(name: str, data: Path, folder: Path) -> None:
 
         def quality(lap: Lap) -> str:
             pairs = zip(lap.results, expected, strict=True)
-            same = np.mean([len(commonprefix(pair)) / len(pair[1]) for pair in pairs])
+            same = np.mean([len(commonprefix(x)) / len(x[1]) for x in pairs])  # noqa: RUF071
             return "sampled" if sampling else f"as in fp32 for {same:.0%} of the text"
 
         read = len(tokenizer(prompts[0]).input_ids)

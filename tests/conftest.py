@@ -19,6 +19,8 @@ settings.register_profile("quick", derandomize=True, max_examples=25, deadline=N
 settings.load_profile("quick")
 
 SENTENCES = ["The cat sat on the mat.", "The dog chased a red ball.", "Birds sing in the morning."]
+CPU_OF_2013 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}
+CPU_OF_2013 |= {"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
 SMALL = {"layers": 2, "width": 32, "heads": 2, "context_length": 32, "precision": "fp32"}
 
 

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from conftest import CPU_OF_2013
 from hypothesis import example, given
 from hypothesis import strategies as st
 from torch.nn import functional as F
@@ -19,7 +20,7 @@ from headway.config import STYLES
 from headway.kernels import Layout, cpu, plain, simd
 from headway.kernels.check import agrees_with_plain
 from headway.kernels.loss import vocabulary_loss
-from headway.kernels.products import fixed_weights
+from headway.kernels.products import OneDNNWeights, fixed_weights
 from headway.nn import Packed, TransformerLanguageModel
 from headway.nn.linear import Linear
 from headway.options import RuntimeOptions
@@ -58,11 +59,9 @@ def test_row_operations(dtype, count, width):
     gain = torch.randn(width)
     assert_forms_agree(lambda forms, gain, x: forms.rms_norm(x, 1e-6, gain), gain, x)
     for kind, gated in itertools.product(["silu", "gelu_tanh"], [False, True]):
-        assert_forms_agree(
-            lambda forms, x, k=kind, g=gated: forms.smooth_relu(3 * x[:, 0], k, g), x
-        )
+        assert_forms_agree(lambda forms, x, k=kind, g=gated: forms.activate(3 * x[:, 0], k, g), x)
     assert_forms_agree(lambda forms, x: forms.rotate(x, turn.cos(), turn.sin()), x)
-    assert_forms_agree(lambda forms, x: forms.squared_relu(x), x)
+    assert_forms_agree(lambda forms, x: forms.activate(x, "relu2"), x)
     assert_forms_agree(lambda forms, x, residual: forms.dropout(x, 0.0, residual), x, residual)
 
 
@@ -103,7 +102,7 @@ def test_attention_with_a_bias_by_distance(dtype, counts, causal):
 def test_prepared_weights_give_the_same_products(bf16, shape):
     if bf16 and not Runtime(RuntimeOptions()).bf16:
         pytest.skip("this CPU has no bf16")
-    layer, x, prepared = Linear(shape[-1], 21), torch.randn(shape), {}
+    layer, x, prepared = Linear(shape[-1], 21), torch.randn(shape), OneDNNWeights()
     with torch.autocast("cpu", enabled=bf16):
         expected = [layer(x), layer(x, slice(7)), layer(x, slice(7, None))]
         with fixed_weights(prepared):
@@ -188,20 +187,19 @@ def test_nan_is_not_hidden(dtype):
     x, layout = torch.randn(4, 1, 32, dtype=dtype), Layout([4])
     x[0, 0, 3] = torch.nan
     clean = torch.randn_like(x)
-    assert cpu.squared_relu(x).isnan().any() and cpu.rms_norm(x, 1e-6)[0].isnan().all()
+    assert cpu.activate(x, "relu2").isnan().any() and cpu.rms_norm(x, 1e-6)[0].isnan().all()
     assert cpu.packed_attention(x, clean, clean, layout, layout, True).isnan().any()
     assert cpu.cross_entropy(x[:, 0], torch.zeros(4, dtype=torch.int64), False)[0].isnan()
 
 
 def test_the_check_on_first_use_notices_a_wrong_kernel():
     assert agrees_with_plain(cpu)
-    assert not agrees_with_plain(SimpleNamespace(**vars(cpu) | {"squared_relu": F.relu}))
+    assert not agrees_with_plain(SimpleNamespace(**vars(cpu) | {"rotate": lambda x, *_: x}))
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64" or simd.LANES == 8, reason="needs AVX-512")
 def test_all_of_this_holds_with_avx2_alone(tmp_path):
-    cpu_of_2013 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}
-    environment = os.environ | cpu_of_2013 | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    environment = os.environ | CPU_OF_2013 | {"NUMBA_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout

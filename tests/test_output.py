@@ -9,14 +9,17 @@ import pyarrow.parquet
 import pytest
 
 from headway import DataError, OptionError
-from headway.data.output import check_output, write_table
+from headway.data.output import TableWriter, check_output
 from headway.data.table import read_table
 from headway.options import DataOptions, OutputOptions
 
 
 def write(data, name, added=None, **options):
     table = read_table(data, DataOptions())
-    write_table(table, added or {}, OutputOptions(output=name, **options))
+    writer = TableWriter(OutputOptions(output=name, **options), spill=True)
+    for place, row in enumerate(table.rows):
+        writer.add(row, {key: cells[place] for key, cells in (added or {}).items()})
+    writer.finish(table)
     return name
 
 

@@ -14,10 +14,11 @@ from headway import engine
 from headway.checkpoint.card import sample_arguments
 from headway.checkpoint.folder import Bundle, check_destination, save_folder
 from headway.checkpoint.stored import Stored
+from headway.checkpoint.weights import Filled
 from headway.data.inputs import parts_of
 from headway.data.labelled import label_key
 from headway.data.output import check_output
-from headway.data.table import is_table
+from headway.data.table import InParts, is_table
 from headway.decoding.generation import Generation
 from headway.errors import DataError, ModelError, OptionError
 from headway.nn import Packed, Transformer
@@ -38,7 +39,7 @@ from headway.options import (
 from headway.runtime import Runtime
 from headway.tasks import task_named, trainable_named
 from headway.tasks.base import Task
-from headway.tasks.results import Unusable, write_results
+from headway.tasks.results import ResultWriter, Unusable
 from headway.tasks.writing.prompts import Prompter
 from headway.text.tokenizer import Tokenizer
 from headway.text.windows import Windows
@@ -49,9 +50,9 @@ class Model:
     """A network with its tokenizer. `train` and `load` make one."""
 
     def __init__(
-        self, bundle: Bundle, runtime: Runtime, folder: Path, quantized_from: Stored | None = None
+        self, bundle: Bundle, runtime: Runtime, folder: Path, read_from: Stored | None = None
     ) -> None:
-        self._bundle, self._runtime, self._quantized_from = bundle, runtime, quantized_from
+        self._bundle, self._runtime, self._read_from = bundle, runtime, read_from
         self.folder = folder
         self.tokenizer: Tokenizer = bundle.tokenizer
         self._scored_weights: list[float] | None = None  # once others can change them
@@ -62,13 +63,13 @@ class Model:
         """A plain `nn.Module`, in fp32. As it may now change, no copy of it outlasts a call."""
         if self._scored_weights is None:
             self._bundle = self._whole()
-            self._scored_weights, self._quantized_from = self._checksums(), None
+            self._scored_weights, self._read_from = self._checksums(), None
             engine.release(self._bundle.network)
         return self._bundle.network
 
     def _whole(self) -> Bundle:
-        """int8 keeps no fp32 weights, so they are read again."""
-        stored = self._quantized_from
+        """Where the fp32 weights were not kept, they are read again."""
+        stored = self._read_from
         return replace(self._bundle, network=stored.network()) if stored else self._bundle
 
     def _has_changed(self) -> bool:
@@ -169,21 +170,22 @@ class Model:
         reading, output, usage = _parted(task, options, DataOptions, OutputOptions)
         doing.check_reading(reading)
         check_output(output, [data])
-        inputs = doing.inputs(data, reading, usage, self._bundle.info["data"])
-        for line in inputs.notes:
-            self._runtime.note(line)
-        results = []
-        for result in doing.predict(self._bundle, inputs, usage, self._runtime):
-            results += [result] * bool(output.output)
-            yield result
-        if output.output:
-            write_results(inputs.table, results, output)
-            unusable = sum(isinstance(result, Unusable) for result in results)
-            self._runtime.note(
-                f"Wrote {len(results):,} rows to {output.output}"
-                + f"; {unusable:,} could not be used: see predicted_error" * bool(unusable)
-                + "."
-            )
+        parts = InParts(data) if isinstance(data, str | os.PathLike) else None
+        writer, noted = ResultWriter(output, spill=bool(parts)) if output.output else None, set()
+        while True:
+            inputs = doing.inputs(parts or data, reading, usage, self._bundle.info["data"])
+            for line in (line for line in inputs.notes if line not in noted):
+                self._runtime.note(line)
+                noted.add(line)
+            results = doing.predict(self._bundle, inputs, usage, self._runtime)
+            for row, result in zip(inputs.table.rows, results, strict=True):
+                if writer:
+                    writer.add(row, result)
+                yield result
+            if not (parts and parts.has_more()):
+                break
+        if writer:
+            self._runtime.note(writer.finish(inputs.table))
 
     def evaluate(self, task: str, data: Data, **options: Any) -> dict[str, Any]:
         """The scores that `headway eval --json` prints."""
@@ -289,14 +291,24 @@ def load(
     return Model(bundle, runtime, folder)
 
 
-def _as_stored(stored: Stored, runtime: Runtime, folder: Path) -> Model:
-    if runtime.precision != "int8":
+def _as_stored(stored: Stored, runtime: Runtime, folder: Path, briefly: bool = False) -> Model:
+    is_int8 = runtime.precision == "int8"
+    if not (is_int8 or briefly):
         return Model(stored.bundle(), runtime, folder)
-    if not (int8 := engine.new_engine(stored.config, "int8", runtime)):
-        raise OptionError("int8 does not work on this CPU. Leave out --precision.")
-    with runtime.active():  # each weight is quantized as it is read, so they are never all in fp32
-        engine.keep(network := stored.network(filled=int8.take_over), int8=int8)
+
+    def read(filled: Filled) -> Transformer:
+        return stored.network(filled=filled, mapped=not is_int8)
+
+    stored.tokenizer  # noqa: B018 (it is small, so it fails first)
+    network = engine.straight_to_engine(read, stored.config, runtime)
     return Model(stored.bundle(network), runtime, folder, stored)
+
+
+def load_briefly(model: str, task: str, options: dict[str, Any]) -> Model:
+    """As `load`, and sooner, for one command. The model's files must stay as they are meanwhile."""
+    doing, runtime = task_named(task), Runtime(RuntimeOptions.of(options))
+    doing.check_model((stored := Stored(model, quiet=runtime.quiet)).config)
+    return _as_stored(stored, runtime, as_path(model), briefly=True)
 
 
 def _label_names(labels: object, kind: str) -> list[str]:

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal
@@ -99,14 +98,15 @@ class Stored:
         self,
         config: Config | None = None,
         new_head: bool = False,
-        filled: Callable[[Transformer, Tensor], None] | None = None,
+        filled: weights.Filled | None = None,
+        mapped: bool = False,
     ) -> Transformer:
         """In fp32 and eval mode. `config` may differ from the stored one in head and dropout."""
         config, stored = config or self.config, self.config
         with self._source.reading():
-            size = count_weights(config) * (1.3 if filled else 4)
+            size = count_weights(config) * (1.3 if filled and not mapped else 4)
             check_memory(size, "its weights", "Choose a smaller model")
-            with weights.stored_tensors(self._source) as readers:
+            with weights.stored_tensors(self._source, mapped) as readers:
                 if self._family.may_be_tied and "lm_head.weight" not in readers:
                     config = replace(config, tie_embeddings=True)
                 network = weights.blank_network(config)

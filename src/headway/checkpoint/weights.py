@@ -19,9 +19,13 @@ from headway.checkpoint.families.family import Family
 from headway.checkpoint.source import Source
 from headway.config import Config
 from headway.errors import ModelError
+from headway.kernels.products import placeholder
 from headway.nn import Transformer
 
 Readers = dict[str, Callable[[], Tensor]]  # by stored name; each is called once at most
+
+# Is given each weight as it was stored, without a copy, and may free it.
+Filled = Callable[[Transformer, Tensor], None]
 
 WEIGHT_FILES = (  # in order of preference
     "model.safetensors",
@@ -44,7 +48,8 @@ def weight_files(names: Collection[str]) -> list[str]:
 
 
 @contextmanager
-def stored_tensors(source: Source) -> Iterator[Readers]:
+def stored_tensors(source: Source, mapped: bool = False) -> Iterator[Readers]:
+    """Mapped tensors take no time to read, but their pages count as memory while any is in use."""
     names = weight_files(source.names)[:1]
     if names[0].endswith(".json"):
         names = sorted(set(source.json(names[0])["weight_map"].values()))
@@ -53,8 +58,9 @@ def stored_tensors(source: Source) -> Iterator[Readers]:
         for name in names:
             path = source.path(name)
             if name.endswith(".safetensors"):
-                # Mapped pages would count as a second copy until the file was closed.
-                file = stack.enter_context(safe_open(path, "pt", backend="pread"))
+                file = stack.enter_context(
+                    safe_open(path, "pt", backend="mmap" if mapped else "pread")
+                )
                 readers |= {key: partial(file.get_tensor, key) for key in file.keys()}  # noqa: SIM118
             else:
                 tensors = _unpickle(path)
@@ -78,7 +84,8 @@ class _NoDraws(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.__name__ in ("normal_", "uniform_", "kaiming_uniform_"):
             return args[0] if args else kwargs["tensor"]
-        return (torch.empty if func is torch.randn else func)(*args, **kwargs or {})
+        made = (torch.empty if func is torch.randn else func)(*args, **kwargs or {})
+        return placeholder(made) if func is torch.empty and made.dim() > 1 else made
 
 
 def blank_network(config: Config) -> Transformer:
@@ -93,7 +100,7 @@ def fill(
     readers: Readers,
     optional: Collection[str],  # our weights that start afresh if they are not stored
     fresh: Collection[str],  # and those that do in any case
-    filled: Callable[[Transformer, Tensor], None] | None = None,  # is given each weight in turn
+    filled: Filled | None = None,
 ) -> None:
     """Every stored tensor must be used or known to be spare, and every one of ours found."""
 
@@ -134,11 +141,16 @@ def fill(
     for weight, names in aliases.items():
         found = [name for name in names if name not in fresh and not lacking(name)]
         if found:
-            weight.copy_(take(found[0], weight))
+            stored = take(found[0], weight)
+            layout = torch.contiguous_format
+            weight.data = stored.to(
+                torch.float32, copy=not filled, memory_format=layout
+            ).contiguous()
             others = (name for name in found[1:] if not lacking(name))
             if any(not torch.equal(take(name, weight).float(), weight) for name in others):
                 raise ModelError("its config.json ties weights that differ")
         elif names[0] in optional or names[0] in fresh:
+            weight.data = torch.empty_like(weight, memory_format=torch.contiguous_format)
             _initialize(names[0], weight)
         else:
             raise ModelError(f"its weights lack {lacking(names[0])[0]}, at odds with config.json")

@@ -14,6 +14,7 @@ from headway.errors import OptionError
 from headway.options import (
     USE,
     DataOptions,
+    DecodingOptions,
     GenerateOptions,
     LabelOptions,
     OutputOptions,
@@ -45,6 +46,7 @@ Input = Annotated[
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")]
 
 
+_FEW_CHARACTERS, _AUTO = 2000, (None, "auto")
 _SCORED_WITH = USE["translate"], USE["answer"]  # between them, all that any task is scored with
 
 
@@ -95,6 +97,16 @@ def check(task: TaskName, data: DataPath, as_json: AsJson = False, **options: An
         print(show.visible(line), file=sys.stderr)
 
 
+def _load(model: str, task: str, options: dict[str, Any], texts: list[str] | None = None) -> Any:
+    """For a few `texts` to read, fp32 is done before bf16 would be ready."""
+    runtime = pick(RuntimeOptions, options)
+    if texts and sum(map(len, texts)) < _FEW_CHARACTERS and runtime.get("precision") in _AUTO:
+        runtime["precision"] = "fp32"
+    from headway.api import load_briefly
+
+    return load_briefly(model, task, runtime)
+
+
 def _source(
     texts: list[str] | None, input: str | None, reading: dict[str, Any], reads_a_file: bool = False
 ) -> Any:
@@ -119,7 +131,7 @@ def classify(
     pair = reading.pop("pair", None) if texts else None
     if not (data := _source(texts, input, reading)):
         raise OptionError("Pass TEXT to classify, or --input FILE.")
-    loaded = headway.load(model, "classify", **pick(RuntimeOptions, options))
+    loaded = _load(model, "classify", options, texts)
     if texts and loaded.reads_pairs and pair is None:
         if len(texts) != 2:
             raise OptionError('This model reads pairs: pass "TEXT" --pair "OTHER TEXT".')
@@ -152,7 +164,7 @@ def generate(
     """Continue each TEXT. With none, write from the start, or with --chat converse."""
     reading, output = pick(DataOptions, options), pick(OutputOptions, options)
     data, decoding = _source(texts, input, reading) or [""], pick(GenerateOptions, options)
-    loaded = headway.load(model, "generate", **pick(RuntimeOptions, options))
+    loaded = _load(model, "generate", options)
     from headway.tasks.results import fields_of
 
     if "chat" in decoding and not (texts or input):
@@ -214,7 +226,9 @@ def _add_verb(task: str, summary: str) -> None:
         usage = pick(USE[task], options)
         if not (data := _source(texts, input, reading, "context_file" in usage)):
             raise OptionError(f"Pass TEXT to {task}, or --input FILE.")
-        loaded = headway.load(model, task, **pick(RuntimeOptions, options))
+        read = texts and [*texts, usage.get("context", "")]
+        only_reads = not (issubclass(USE[task], DecodingOptions) or "context_file" in usage)
+        loaded = _load(model, task, options, read if only_reads else None)
         _print(loaded.predict_each(task, data, **reading, **output, **usage), task, as_json, output)
 
     app.command(task, help=summary)(verb)
@@ -236,9 +250,7 @@ def evaluate(
     reading = pick(LabelOptions, options) | pick(OutputOptions, options)
     for group in _SCORED_WITH:
         reading |= pick(group, options)
-    scores = headway.load(model, task, **pick(RuntimeOptions, options)).evaluate(
-        task, data, **reading
-    )
+    scores = _load(model, task, options).evaluate(task, data, **reading)
     print(show.json_line(scores) if as_json else show.scores(scores, ""))
 
 

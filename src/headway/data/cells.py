@@ -36,6 +36,7 @@ class Table:
     header_guessed: bool = False
     is_plain: bool = False  # a text file, whose lines are the rows
     types: dict[int, Any] = field(default_factory=dict)  # Arrow's, by column, where known
+    first: "Table | None" = None  # of the parts of a long file; its cells choose the columns of all
 
     def column(self, index: int) -> list[str]:
         cells = (row[index] for row in self.rows)
@@ -101,6 +102,8 @@ def jsonable(cell: Any) -> Any:
     if isinstance(cell, dict):
         return {cell_text(key): jsonable(value) for key, value in cell.items()}
     if isinstance(cell, list | tuple | set):
+        if set(map(type, cell)) == {float} and math.isfinite(sum(cell)):  # a vector, in one go
+            return list(cell)
         return [jsonable(each) for each in cell]
     finite = isinstance(cell, float) and math.isfinite(cell)
     return cell if finite or cell is None or isinstance(cell, int) else cell_text(cell)

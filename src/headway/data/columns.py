@@ -203,6 +203,7 @@ class Finder:
 
 def _sample(table: Table, longest: int = 200) -> dict[int, list[str]]:
     """Each column's filled cells, from rows all through the table, since it may be sorted."""
+    table = table.first or table
     step = max(1, len(table.rows) // _SAMPLE) | 1  # odd, as every other row may be empty
     rows = (table.rows[i] for i in range(0, len(table.rows), step) if i not in table.faults)
     kept = list(islice((row for row in rows if not is_empty(row)), 2 * _SAMPLE))

@@ -4,50 +4,67 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
-from headway.data.cells import MAX_CELL, Table
-from headway.data.grid import TITLE_ROWS, from_grid, has_name
+from headway.data.cells import MAX_CELL, Table, shown
+from headway.data.grid import TITLE_ROWS, following, from_grid, has_name
 from headway.errors import DataError
 
 _SEPARATORS = "\t,;|"
 _SAMPLE = 8_000  # characters; detection is slow
+_ENDING = re.compile(r"\r\n?|\n")
 _NO_SEPARATOR = "\x1f"  # for a single column
 
 
 def read_delimited(
     name: str,
-    lines: list[str],
+    blocks: Iterator[list[str]],
     tabs: bool,
     names: Collection[str],
     no_header: bool,
-    endings: list[str] | None = None,
-) -> Table:
-    """With the file's `endings`, line breaks inside cells are given back as they were."""
+    exact: bool = False,
+) -> Iterator[Table]:
+    """A table for each block of lines. A row may run on into the next block, but no further.
+
+    With `exact`, the lines have their own endings, and cells keep those that they hold.
+    """
+    lines = next(blocks, [])
     declared = re.fullmatch(r'"?sep=(.)"?\s*', lines[0]) if lines else None
     lines = lines[1:] if declared else lines  # a spreadsheet does not show this line either
-    limit = csv.field_size_limit(MAX_CELL)
-    try:
-        dialect = _dialect(name, lines, declared[1] if declared else None, tabs, names)
-        rows, faults, strays = _parse(name, lines, dialect)
-    finally:
-        csv.field_size_limit(limit)
-    separator = dialect["delimiter"]
-    if separator in ("\t", _NO_SEPARATOR) and _quotes_nothing(lines, rows, separator, strays):
-        rows, faults, strays = [_split(line, separator) for line in lines], {}, []
-    spanning = separator == _NO_SEPARATOR and len(rows) < len(lines)
-    if endings and len(rows) < len(lines):
-        rows = list(_with_endings(rows, iter(endings[bool(declared) :])))
-    table = from_grid(name, rows, None if no_header else names, faults, separator)
-    if strays := [place for place in strays if place not in faults]:
-        table.notes.append(
-            f"Rows whose stray quotes were read as text: {len(strays):,}, "
-            f"such as row {strays[0] + 1}."
+    first, dialect, before = None, None, 0
+    for ahead in chain(blocks, [[]]):
+        own, raw = len(lines), lines + ahead
+        lines = (
+            [_ENDING.sub("\n", line) if "\r" in line else line for line in raw] if exact else raw
         )
-    if spanning:  # nothing tells such a text from several lines between two stray quotes
-        table.notes.append("Quoted texts span lines. For one text a line, pass --format text.")
-    return table
+        limit = csv.field_size_limit(MAX_CELL)
+        try:
+            dialect = dialect or _dialect(name, lines, declared and declared[1], tabs, names)
+            rows, faults, strays, done = _parse(name, lines, dialect, own)
+        finally:
+            csv.field_size_limit(limit)
+        separator, lines = dialect["delimiter"], lines[:done]
+        if separator in ("\t", _NO_SEPARATOR) and _quotes_nothing(lines, rows, separator, strays):
+            rows, faults, strays = [_split(line, separator) for line in lines], {}, []
+        count = len(rows)
+        if exact and count < done:
+            rows = list(_with_endings(rows, iter(_ENDING.findall("".join(raw[:done])))))
+        if first:
+            table = following(first, before, rows, faults, separator, bool(ahead))
+        else:
+            header = None if no_header else names
+            table = first = from_grid(name, rows, header, faults, separator, bool(ahead))
+        if strays := [place for place in strays if place not in faults]:
+            table.notes.append(
+                f"Rows whose stray quotes were read as text: {len(strays):,}, "
+                f"such as row {before + strays[0] + 1}."
+            )
+        # Nothing tells such a text from several lines between two stray quotes.
+        if separator == _NO_SEPARATOR and count < done:
+            table.notes.append("Quoted texts span lines. For one text a line, pass --format text.")
+        lines, before = raw[done:], before + count
+        yield table
 
 
 def _with_endings(rows: list[Any], endings: Iterator[str]) -> Iterator[tuple[str, ...]]:
@@ -67,7 +84,7 @@ def _quotes_nothing(lines: list[str], rows: list[Any], separator: str, strays: l
 
 
 def _dialect(
-    name: str, lines: list[str], separator: str | None, tabs: bool, names: Collection[str]
+    name: str, lines: list[str], separator: Any, tabs: bool, names: Collection[str]
 ) -> dict[str, Any]:
     import clevercsv
 
@@ -85,7 +102,7 @@ def _dialect(
     )
 
     def misfits(dialect: dict[str, Any]) -> int:
-        rows, _, strays = _parse(name, head, dialect)
+        rows, _, strays, _ = _parse(name, head, dialect, len(head))
         return len(strays) + len(rows) - max(Counter(map(len, rows)).values(), default=0)
 
     # Apostrophes and backslashes are common in text, so they must earn any other meaning.
@@ -117,14 +134,16 @@ def _separators(head: list[str], tabs: bool, names: Collection[str]) -> list[str
 
 
 def _parse(
-    name: str, lines: list[str], dialect: dict[str, Any]
-) -> tuple[list[Any], dict[int, str], list[int]]:
-    """Rows, faults, and the rows with stray quotes. Such a quote never reaches past its line."""
+    name: str, lines: list[str], dialect: dict[str, Any], stop: int
+) -> tuple[list[Any], dict[int, str], list[int], int]:
+    """The rows that begin before line `stop`, their faults, those with stray quotes, and the lines
+    that they take up. A stray quote never reaches past its line.
+    """
     rows: list[Any] = []
-    faults, strays, separator = {}, [], dialect["delimiter"]
+    faults, strays, separator = dict[int, str](), list[int](), dialect["delimiter"]
     seen = {cell for line in lines[:2000] if '"' not in line for cell in _cells(line, separator)}
     done, reread = 0, 0
-    while done < len(lines):
+    while done < stop:
         start, unclosed = done, False
         reader = csv.reader(map(lines.__getitem__, range(done, len(lines))), strict=True, **dialect)
         try:
@@ -133,7 +152,8 @@ def _parse(
                 if end - done > 1 and _are_rows(lines[done:end], separator, len(row), seen):
                     break
                 rows.append(tuple(row))  # the garbage collector soon stops visiting tuples
-                done = end
+                if (done := end) >= stop:
+                    return rows, faults, strays, done
             else:
                 break
         except csv.Error as error:
@@ -142,14 +162,14 @@ def _parse(
         if len(lines[done]) > MAX_CELL or reread > 10 * len(lines) + 10_000:
             raise DataError(
                 f"{name} has unclosed quotes or a cell of over {MAX_CELL:,} characters, "
-                f"at line {done + 1:,}. Mend it, or pass --format text if it is not a table."
+                f"at {shown(lines[done])}. Mend it, or pass --format text if it is not a table."
             )
         if unclosed and separator != "\t":
             faults[len(rows)] = "a quote is opened and not closed"
         strays.append(len(rows))
         rows.append(_split(lines[done], separator))
         done += 1
-    return rows, faults, strays
+    return rows, faults, strays, done
 
 
 def _split(line: str, separator: str) -> tuple[str, ...]:

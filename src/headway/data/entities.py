@@ -117,7 +117,7 @@ def _read(data: Data, options: LabelOptions, like: dict[str, Any]) -> tuple[Tabl
             word, tag = (None if x is None else int(x) - 1 for x in chosen)
             if not headed and (table := _read_conll(file, lines, word, tag)):
                 return table, 1
-            if not (tabs or headed) or source.held is not None:
+            if not (tabs or headed) or source.is_pipe:
                 raise DataError(
                     f"{file.name} is not CoNLL, which has a word and its tag (such as B-PER or O) "
                     "on each line. For a table, pass its --format, and --text by name."

@@ -4,12 +4,16 @@ import codecs
 import gzip
 import io
 import os
+import shutil
 import sys
+import tempfile
+import weakref
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from itertools import islice
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, BinaryIO, TextIO
 
 from headway.errors import DataError, OptionError
 from headway.options import DataOptions, as_path
@@ -17,6 +21,7 @@ from headway.options import DataOptions, as_path
 _DETECT_BYTES = 1 << 22
 _SMALL = 1 << 27  # bytes that any file may unpack to
 _EXPANSION = 200  # times its size that a file may unpack to, beyond that
+_MOST_HELD = 1 << 24  # bytes of a pipe; more go to a temporary file
 _GZIP = b"\x1f\x8b\x08"
 
 
@@ -68,18 +73,31 @@ class Source:
     def __init__(self, name: str | os.PathLike[str]) -> None:
         self.path = as_path(name)
         self.name = "Standard input" if name == "-" else str(self.path)
-        # A pipe can be read only once, and there are several passes to make.
-        self.held = sys.stdin.buffer.read() if name == "-" else None
+        self._file = self.path
+        self._held: bytes | None = None
         with self._explaining_failure():
-            if self.held is None and self.path.is_fifo():
-                self.held = self.path.read_bytes()
-            self.size = self.path.stat().st_size if self.held is None else len(self.held)
+            self.is_pipe = name == "-" or self.path.is_fifo()
+            if self.is_pipe:
+                with nullcontext(sys.stdin.buffer) if name == "-" else self.path.open("rb") as pipe:
+                    self._hold(pipe)
+            self.size = self._file.stat().st_size if self._held is None else len(self._held)
+
+    def _hold(self, pipe: BinaryIO) -> None:
+        """A pipe can be read only once, and there are several passes to make."""
+        if len(head := pipe.read(_MOST_HELD)) < _MOST_HELD:
+            self._held = head
+            return
+        self._file = Path(folder := tempfile.mkdtemp(prefix="headway-"), "pipe")
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        with self._file.open("wb") as copy:
+            copy.write(head)
+            shutil.copyfileobj(pipe, copy)
 
     @contextmanager
     def open(self) -> Iterator[Any]:
         with (
             self._explaining_failure(),
-            self.path.open("rb") if self.held is None else io.BytesIO(self.held) as file,
+            self._file.open("rb") if self._held is None else io.BytesIO(self._held) as file,
         ):
             packed = file.read(len(_GZIP)) == _GZIP
             file.seek(0)
@@ -153,6 +171,21 @@ class TextFile:
         self.source.check_size()
         with self.open() as file:
             return list(file)
+
+    def blocks(self, size: int | None, exact: bool = False) -> Iterator[list[str]]:
+        """Lines, all at once or about `size` characters at a time, up to any blank one near."""
+        self.source.check_size()
+        if size and self.source.size > size:
+            with self.open() as file:  # a wrong byte should stop the job before it starts
+                while file.read(size):
+                    pass
+        with self.open("" if exact else None) as file:
+            while lines := file.readlines(size or -1):
+                for line in islice(file, 200):
+                    lines.append(line)
+                    if line.isspace():
+                        break
+                yield lines
 
 
 def _is_nearly_utf8(head: bytes) -> bool:

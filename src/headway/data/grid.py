@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from itertools import islice
 from statistics import median, mode
 from typing import Any
@@ -19,10 +20,11 @@ def from_grid(
     names: Collection[str] | None,
     faults: dict[int, str] | None = None,
     separator: str = ",",
+    more: bool = False,  # rows follow these
 ) -> Table:
     """`names` are those that mark a header. With None, there is no header."""
     faults = faults or {}
-    while rows and is_empty(rows[-1]):
+    while not more and rows and is_empty(rows[-1]):
         rows.pop()
     places = list(islice((i for i, row in enumerate(rows) if not is_empty(row)), _SAMPLE))
     if not places:
@@ -50,11 +52,28 @@ def from_grid(
             header = ["", *header]  # R gives its row numbers no heading
 
     table = Table(name, header, rows[start:], range(start + 1, len(rows) + 1), notes=notes)
-    table.has_header, table.header_guessed, width = top is not None, guessed, len(header)
+    table.has_header, table.header_guessed = top is not None, guessed
     table.faults = {place - start: fault for place, fault in faults.items() if place >= start}
-    heading = rows[start - 1] if table.has_header and width > 1 else None
+    return _evened(table, separator)
+
+
+def following(
+    first: Table, before: int, rows: list[Any], faults: dict[int, str], separator: str, more: bool
+) -> Table:
+    """Further rows of a table, that come after so many."""
+    while not more and rows and is_empty(rows[-1]):
+        rows.pop()
+    numbers = range(before + 1, before + 1 + len(rows))
+    part = replace(first, rows=rows, numbers=numbers, faults=faults, notes=[], first=first)
+    return _evened(part, separator)
+
+
+def _evened(table: Table, separator: str) -> Table:
+    """With every row as wide as the header."""
+    width = len(table.header)
+    headed = table.has_header and width > 1
     for place, row in enumerate(table.rows):
-        if row == heading:
+        if headed and row and _is_header(row, table.header):
             table.faults[place] = "it repeats the header"
         if len(row) > width and not is_empty(row[width:]):
             fault = f"it has {len(row)} fields, not {width}; put quotes round a text with "
@@ -64,6 +83,13 @@ def from_grid(
         elif len(row) != width:
             table.rows[place] = [*row, *[""] * width][:width]
     return table
+
+
+def _is_header(row: Sequence[Any], header: list[str]) -> bool:
+    if cell_text(row[-1]).strip() != header[-1]:
+        return False
+    cells = [cell_text(cell).strip() for cell in row]
+    return header in (cells, ["", *cells])
 
 
 def has_name(cells: Sequence[str], names: Collection[str]) -> bool:

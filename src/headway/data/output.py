@@ -6,20 +6,25 @@ import gzip
 import json
 import math
 import os
+import pickle
 import re
-from collections.abc import Iterable, Iterator, Sequence
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from decimal import Decimal
-from itertools import chain
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from headway.checkpoint.files import replace_file
+from headway.checkpoint.files import explaining_failure, replace_file
 from headway.data.cells import MAX_COLUMNS, Table, cell_text, is_number, jsonable, plain
 from headway.data.table import FORMATS, format_of
 from headway.errors import DataError, ModelError, OptionError
 from headway.options import OutputOptions, as_path
 
 _SHEET_ROWS, _SHEET_CELL = 1_048_576, 32_767
+_BATCH = 1024  # rows
 _FORMULA = re.compile(r"[\t\r]|\s*[-=+@]")
 _DATES = {
     datetime.datetime: "yyyy-mm-dd hh:mm:ss",
@@ -54,34 +59,79 @@ def check_output(options: OutputOptions, inputs: Iterable[Any] = ()) -> None:
         raise OptionError(f"{path} exists. Pass --overwrite, or choose another --output.")
 
 
-def write_table(table: Table, added: dict[str, list[Any]], options: OutputOptions) -> None:
-    """`added` has a value for every row in each of its columns."""
+class TableWriter:
+    """Takes a table's rows, each with the cells to add. Which columns those fill is known only at
+    the end, so with `spill`, the rows wait in a temporary file.
+    """
+
+    def __init__(self, options: OutputOptions, spill: bool = False) -> None:
+        self.options, self.count = options, 0
+        self.added: dict[str, None] = {}  # the columns
+        self._waiting: list[tuple[Sequence[Any], dict[str, Any]]] = []
+        self._spill, self._spilled = spill, 0
+        self._file: Any = None
+
+    def add(self, row: Sequence[Any], cells: dict[str, Any]) -> None:
+        self.added |= dict.fromkeys(cells)
+        self._waiting.append((row, cells))
+        self.count += 1
+        if self._spill and len(self._waiting) == _BATCH:
+            with (
+                _explaining_failure(path := as_path(self.options.output)),
+                explaining_failure(path),
+            ):
+                self._file = self._file or tempfile.TemporaryFile(dir=path.parent)  # noqa: SIM115
+                pickle.dump(self._waiting, self._file)
+            self._waiting, self._spilled = [], self._spilled + 1
+
+    def _rows(self, names: list[str]) -> Rows:
+        if self._file:
+            self._file.seek(0)
+        batches = (pickle.load(self._file) for _ in range(self._spilled))
+        for row, cells in chain(chain.from_iterable(batches), self._waiting):
+            yield *row, *map(cells.get, names)
+
+    def finish(self, table: Table, last: str = "") -> None:
+        """`table` gives the header. The column called `last` goes at the end."""
+        names = sorted(self.added, key=last.__eq__)
+        with self._file or nullcontext():
+            _write(table, names, partial(self._rows, names), self.count, self.options)
+
+
+@contextmanager
+def _explaining_failure(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        reason = getattr(error.__context__, "strerror", None) or error.__context__
+        raise DataError(f"Cannot write {path}: {reason}. Choose another --output.") from None
+
+
+def _write(
+    table: Table, added: list[str], rows: Callable[[], Rows], count: int, options: OutputOptions
+) -> None:
     check_output(options)
     path = as_path(options.output)
     form = format_of(path)
     header = _header(table, added, keyed=form in ("json", "jsonl", "parquet"))
-    rows = ((*row, *more) for row, *more in zip(table.rows, *added.values(), strict=True))
 
     def write(partial: Path) -> None:
         if form == "parquet":
             return _write_parquet(partial, header, rows, table.types)
         if form == "xlsx":
-            return _write_workbook(partial, header, rows, len(table.rows))
+            return _write_workbook(partial, header, rows(), count)
         opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
         # Half a surrogate pair, which JSON can hold, is written as JSON's escape for it.
         with opener(partial, "wt", encoding="utf-8", errors="backslashreplace", newline="") as file:
             if form in ("json", "jsonl"):
-                return _write_json(file, header, rows, by_line=form == "jsonl")
+                return _write_json(file, header, rows(), by_line=form == "jsonl")
             writer = csv.writer(file, delimiter="," if form == "csv" else "\t")
             spell = cell_text if options.raw_cells else _defused
             writer.writerow(map(spell, header))
-            return writer.writerows(map(spell, row) for row in rows)
+            return writer.writerows(map(spell, row) for row in rows())
 
-    try:
+    with _explaining_failure(path):
         replace_file(path, write)
-    except ModelError as error:
-        reason = getattr(error.__context__, "strerror", None) or error.__context__
-        raise DataError(f"Cannot write {path}: {reason}. Choose another --output.") from None
 
 
 def _header(table: Table, added: Iterable[str], keyed: bool) -> list[str]:
@@ -119,22 +169,43 @@ def _storable(cell: Any) -> str:
     return cell_text(cell).encode(errors="backslashreplace").decode()
 
 
-def _write_parquet(path: Path, header: list[str], rows: Rows, types: dict[int, Any]) -> None:
+def _write_parquet(
+    path: Path, header: list[str], rows: Callable[[], Rows], types: dict[int, Any]
+) -> None:
+    """A column has one type, and not every type. So two passes first find the widest that each
+    needs, and whether it holds every cell. If not, the column is text.
+    """
     import pyarrow.parquet
 
-    columns = []
-    for index, cells in enumerate(zip(*rows, strict=True)):
-        values = list(cells if index in types else map(plain, cells))
-        try:
-            column = pyarrow.array(values, types.get(index))
-            pyarrow.parquet.write_table(
-                pyarrow.table([column[:0]], ["_"]), pyarrow.MockOutputStream()
+    def batches() -> Iterator[list[Any]]:
+        coming = rows()
+        while batch := list(islice(coming, 8 * _BATCH)):
+            columns = enumerate(zip(*batch, strict=True))
+            yield [list(cells if index in types else map(plain, cells)) for index, cells in columns]
+
+    def schema(kind: Any) -> Any:
+        return pyarrow.schema([("_", kind)])
+
+    kinds: list[Any] = [pyarrow.null()] * len(header)  # None for text
+    for widest, columns in ((widest, each) for widest in (False, True) for each in batches()):
+        for index, values in enumerate(columns):
+            try:
+                kind = kinds[index] if widest else types.get(index)
+                both = map(schema, (kinds[index], pyarrow.array(values, kind).type))
+                wider = pyarrow.unify_schemas(list(both), promote_options="permissive")
+                pyarrow.parquet.write_table(wider.empty_table(), pyarrow.MockOutputStream())
+                kinds[index] = wider.types[0]
+            except (pyarrow.ArrowException, ValueError, TypeError, OverflowError):
+                kinds[index] = None
+    stored = [pyarrow.string() if kind is None else kind for kind in kinds]
+    whole = pyarrow.schema(zip(map(_storable, header), stored, strict=True))
+    with pyarrow.parquet.ParquetWriter(path, whole) as writer:
+        for columns in batches():
+            for index in (index for index, kind in enumerate(kinds) if kind is None):
+                columns[index] = [None if x is None else _storable(x) for x in columns[index]]
+            writer.write_table(
+                pyarrow.table(list(map(pyarrow.array, columns, stored)), schema=whole)
             )
-        except (pyarrow.ArrowException, ValueError, TypeError, OverflowError):
-            # A Parquet column has one type, and not every type.
-            column = pyarrow.array([None if v is None else _storable(v) for v in values])
-        columns.append(column)
-    pyarrow.parquet.write_table(pyarrow.table(columns, list(map(_storable, header))), path)
 
 
 def _write_workbook(path: Path, header: list[str], rows: Rows, count: int) -> None:

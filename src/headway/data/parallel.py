@@ -103,12 +103,14 @@ def with_languages_apart(table: Table) -> Table:
     """The hub's data sets keep a dict by language in one column. This adds a column for each."""
     for index in Finder(table, None).named("translation"):
         cells = [cell if isinstance(cell, dict) else {} for cell in table.structures(index)]
-        if keys := list(dict.fromkeys(key for cell in cells[:100] for key in cell)):
+        first = table.first and with_languages_apart(table.first)
+        keys = list(dict.fromkeys(key for cell in cells[:100] for key in cell))
+        if keys := first.header[len(table.header) :] if first else keys:
             rows = [
                 (*row, *map(cell.get, keys)) for row, cell in zip(table.rows, cells, strict=True)
             ]
             header = [*table.header[:index], "id", *table.header[index + 1 :], *keys]
-            return replace(table, header=header, rows=list(rows))
+            return replace(table, header=header, rows=list(rows), first=first)
     return table
 
 
@@ -170,7 +172,7 @@ def read_prompts(
 
 
 def holds_chats(table: Table, index: int) -> bool:
-    cells = replace(table, rows=table.rows[:100]).structures(index)
+    cells = replace(table, rows=(table.first or table).rows[:100]).structures(index)
     firsts = (cell[0] for cell in cells if isinstance(cell, list) and cell)
     return any(isinstance(x, dict) and {"role", "from"} & set(map(str.lower, x)) for x in firsts)
 

@@ -3,21 +3,47 @@
 import io
 import json
 import zipfile
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import chain
+from itertools import chain, islice, pairwise
 from typing import Any
 
 from headway.data.cells import Table, cell_text, check_size, plain
-from headway.data.files import check_expansion
+from headway.data.files import Source, check_expansion
 from headway.data.grid import from_grid
 from headway.errors import DataError
 
 MAX_NESTING = 100
+_PART_ROWS = 100_000  # repeated cells take little room in Parquet
+_DECODER = json.JSONDecoder(strict=False)
 Names = Collection[str] | None  # as `from_grid` takes them
 
 
-def read_json(name: str, lines: list[str], by_line: bool, names: Names) -> Table:
+def read_json(
+    name: str, blocks: Callable[[], Iterator[list[str]]], by_line: bool, names: Names
+) -> Iterator[Table]:
+    """A table for each block of lines that each hold an object, or else one for the whole."""
+    start = list(islice(coming := blocks(), 2))
+    opening = list(islice(filter(str.strip, chain(*start)), 2)) if start[1:] else []
+    if not (opening[1:] and all(isinstance(_json_value(line)[0], dict) for line in opening)):
+        yield _whole_json(name, [*chain(*start), *chain.from_iterable(coming)], by_line, names)
+        return
+    items = (_json_value(line)[0] for line in chain(*start, chain.from_iterable(coming)))
+    keys = list(dict.fromkeys(key for item in items if isinstance(item, dict) for key in item))
+    del start
+    first, before = None, 0
+    for lines, more in pairwise(chain(blocks(), [[]])):
+        while not more and lines and not lines[-1].strip():
+            lines.pop()
+        found, faults = _json_lines(lines)
+        table = _from_items(name, found, names, keys)
+        table.faults |= faults
+        table.numbers, table.first = range(before + 1, before + 1 + len(lines)), first
+        first, before = first or table, before + len(lines)
+        yield table
+
+
+def _whole_json(name: str, lines: list[str], by_line: bool, names: Names) -> Table:
     while lines and not lines[-1].strip():
         lines.pop()
     filled = [line for line in lines if line.strip()]
@@ -26,12 +52,7 @@ def read_json(name: str, lines: list[str], by_line: bool, names: Names) -> Table
         return from_memory(name, whole, names)
     if not by_line and _json_value(filled[0])[1]:
         raise DataError(f"{name} is {fault}. Mend it, or pass its true --format.")
-    items, faults = [], {}
-    for place, line in enumerate(lines):
-        item, fault = _json_value(line) if line.strip() else (None, None)
-        items.append(line.rstrip("\n") if fault else item)
-        if fault:
-            faults[place] = "it is " + fault.replace("line 1, ", "")
+    items, faults = _json_lines(lines)
     if len(faults) == len(filled):
         raise DataError(f"No line of {name} is valid JSON. Write one whole object on each line.")
     table = _from_items(name, items, names)
@@ -39,10 +60,20 @@ def read_json(name: str, lines: list[str], by_line: bool, names: Names) -> Table
     return table
 
 
+def _json_lines(lines: list[str]) -> tuple[list[Any], dict[int, str]]:
+    items, faults = [], {}
+    for place, line in enumerate(lines):
+        item, fault = _json_value(line) if line.strip() else (None, None)
+        items.append(line.rstrip("\n") if fault else item)
+        if fault:
+            faults[place] = "it is " + fault.replace("line 1, ", "")
+    return items, faults
+
+
 def _json_value(text: str) -> tuple[Any, str | None]:
     deep = f"JSON nested over {MAX_NESTING} deep"
     try:
-        value = json.loads(text.rstrip(), strict=False)
+        value = _DECODER.decode(text.rstrip())
     except json.JSONDecodeError as error:
         return None, f"not valid JSON ({error.msg}: line {error.lineno}, column {error.colno})"
     except ValueError:
@@ -130,8 +161,8 @@ def _squad_rows(name: str, articles: Any) -> list[dict[str, Any]] | None:
         raise DataError(f"{name} is in SQuAD's form, but a part of it {fault}.") from None
 
 
-def _from_items(name: str, items: Sequence[Any], names: Names) -> Table:
-    records = [item for item in items if isinstance(item, Mapping)]
+def _from_items(name: str, items: Sequence[Any], names: Names, keys: Sequence[Any] = ()) -> Table:
+    records = [keys] if keys else [item for item in items if isinstance(item, Mapping)]
     if not records and any(isinstance(item, list | tuple) for item in items):
         rows = [item if isinstance(item, list | tuple) else [item] for item in items]
         return from_grid(name, rows, names)
@@ -149,17 +180,28 @@ def _from_items(name: str, items: Sequence[Any], names: Names) -> Table:
     return table
 
 
-def read_parquet(name: str, content: bytes) -> Table:
+def read_parquet(source: Source, size: int | None) -> Iterator[Table]:
+    """Whole, or in parts of about `size` bytes."""
     import pyarrow.parquet
 
     try:
-        file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(content))
-        check_size(name, file.metadata.num_rows, file.metadata.num_columns)
-        groups = map(file.metadata.row_group, range(file.num_row_groups))
-        check_expansion(name, len(content), sum(group.total_byte_size for group in groups))
-        return _from_arrow(name, file.read())
+        with source.open() as opened:
+            file, name = pyarrow.parquet.ParquetFile(opened), source.name
+            rows, groups = file.metadata.num_rows, range(file.num_row_groups)
+            unpacked = sum(file.metadata.row_group(group).total_byte_size for group in groups)
+            check_expansion(name, source.size, unpacked)
+            step = min(_PART_ROWS, 1 + size * rows // (unpacked + 1)) if size else rows
+            check_size(name, min(rows, step), file.metadata.num_columns)
+            first, before = None, 0
+            for batch in file.iter_batches(step) if step < rows else [file.read()]:
+                table = _from_arrow(name, batch)
+                table.numbers, table.first = range(before + 1, before + 1 + len(batch)), first
+                first, before = first or table, before + len(batch)
+                yield table
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
-        raise DataError(f"Cannot read {name} as Parquet: {error} Check its --format.") from None
+        raise DataError(
+            f"Cannot read {source.name} as Parquet: {error} Check its --format."
+        ) from None
 
 
 def _from_arrow(name: str, arrow: Any) -> Table:

@@ -2,11 +2,13 @@
 
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from headway.data import records
-from headway.data.cells import Table
+from headway.data.cells import MAX_CELL, Table
 from headway.data.columns import KNOWN_NAMES, name_key
 from headway.data.delimited import read_delimited
 from headway.data.files import Source, TextFile, find_files, is_folder
@@ -14,11 +16,34 @@ from headway.data.grid import has_name
 from headway.errors import DataError, OptionError
 from headway.options import Data, DataOptions, as_path
 
-__all__ = ["FORMATS", "Table", "format_of", "is_table", "read_table"]
+__all__ = ["FORMATS", "InParts", "Table", "format_of", "is_table", "read_table"]
 
 FORMATS = {f".{name}": name for name in ("csv", "tsv", "json", "jsonl", "parquet", "xlsx")}
 _ALSO_READ = {".ndjson": "jsonl", ".tab": "tsv", ".xlsm": "xlsx", ".xls": "xlsx", ".ods": "xlsx"}
+PART = MAX_CELL  # characters; no cell is longer, so none reaches past the next part
 _SIGNATURES = {b"PAR1": "parquet", b"PK\x03\x04": "xlsx", b"\xd0\xcf\x11\xe0": "xlsx"}
+
+
+class InParts(os.PathLike[str]):
+    """A file of which each `read_table` gives the next part, so that memory stays bounded."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = path
+        self._rest: Iterator[Table] = iter(())
+        self._next: Table | None = None
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.path)
+
+    def take(self, start: Callable[[], Iterator[Table]]) -> Table:
+        """The first part, or the one that `has_more` found."""
+        if self._next is None:
+            self._rest = start()
+        return self._next or next(self._rest)
+
+    def has_more(self) -> bool:
+        self._next = next((table for table in self._rest if table.rows), None)
+        return self._next is not None
 
 
 def format_of(name: str | os.PathLike[str], formats: dict[str, str] = FORMATS) -> str | None:
@@ -49,6 +74,25 @@ def read_table(
 
     With `exact`, texts keep their own line ends, for results that point into them.
     """
+    how = options, names, columns_needed, usual_unit, exact
+    if isinstance(data, InParts):
+        table = data.take(partial(_parts, data.path, *how, PART))
+    else:
+        (table,) = _parts(data, *how, None)
+    if not table.rows:
+        raise DataError(f"{table.name} is empty: it has no rows of data.")
+    return table
+
+
+def _parts(
+    data: Data,
+    options: DataOptions,
+    names: Iterable[str],
+    columns_needed: bool,
+    usual_unit: str,
+    exact: bool,
+    size: int | None,
+) -> Iterator[Table]:
     given = [
         *names,
         *(options.text or []),
@@ -57,20 +101,24 @@ def read_table(
     ]
     known = KNOWN_NAMES | {name_key(name) for name in given if name and not name.isdecimal()}
     if not isinstance(data, str | os.PathLike):
-        table = records.from_memory("The data", data, None if options.no_header else known)
+        yield records.from_memory("The data", data, None if options.no_header else known)
     elif is_folder(data):
-        table = _read_folder(data, options, usual_unit, exact)
+        yield _read_folder(data, options, usual_unit, exact)
     elif is_table(data, options) or (columns_needed and options.format != "text"):
-        table = _read_file(Source(data), options, known, exact)
+        yield from _read_file(Source(data), options, known, exact, size)
     elif _has_heading(file := TextFile(Source(data), options.encoding), given, options):
-        table = _read_file(file.source, options, known, exact)
+        yield from _read_file(file.source, options, known, exact, size)
     else:
-        rows = [(text,) for text in _examples(file, options.unit or usual_unit, exact)]
-        table = Table(file.name, ["text"], list(rows), range(1, len(rows) + 1), is_plain=True)
-        table.notes += encoding_notes([file])
-    if not table.rows:
-        raise DataError(f"{table.name} is empty: it has no rows of data.")
-    return table
+        yield from _read_text(file, options.unit or usual_unit, exact, size)
+
+
+def _read_text(file: TextFile, unit: str, exact: bool, size: int | None) -> Iterator[Table]:
+    by_line = ([line.rstrip("\n") for line in lines] for lines in file.blocks(size))
+    blocks, before = iter([_examples(file, unit, exact)]) if unit == "file" else by_line, 0
+    for texts in chain([next(blocks, [])], blocks):
+        numbers = range(before + 1, (before := before + len(texts)) + 1)
+        notes = encoding_notes([file])
+        yield Table(file.name, ["text"], list(zip(texts)), numbers, notes=notes, is_plain=True)
 
 
 def _has_heading(file: TextFile, names: list[str], options: DataOptions) -> bool:
@@ -81,7 +129,9 @@ def _has_heading(file: TextFile, names: list[str], options: DataOptions) -> bool
     return not (options.format or options.unit) and len(cells) > 1 and has_name(cells, wanted)
 
 
-def _read_file(source: Source, options: DataOptions, known: Collection[str], exact: bool) -> Table:
+def _read_file(
+    source: Source, options: DataOptions, known: Collection[str], exact: bool, size: int | None
+) -> Iterator[Table]:
     form = options.format or _SIGNATURES.get(source.read(4))
     form = form or format_of(source.path, FORMATS | _ALSO_READ)
     names = None if options.no_header else known
@@ -90,19 +140,22 @@ def _read_file(source: Source, options: DataOptions, known: Collection[str], exa
     if form in ("parquet", "xlsx"):
         source.check_size()
         if form == "parquet":
-            return records.read_parquet(source.name, source.read())
-        sheet = None if options.sheet is None else str(options.sheet)
-        return records.read_workbook(source.name, source.read(), sheet, names)
+            yield from records.read_parquet(source, size)
+        else:
+            sheet = None if options.sheet is None else str(options.sheet)
+            yield records.read_workbook(source.name, source.read(), sheet, names)
+        return
     file = TextFile(source, options.encoding)
-    lines = file.lines()
-    start = "".join("".join(line[:100] for line in lines[:10]).split())
+    with file.open() as lines:
+        start = "".join(lines.read(1000).split())
     if form in ("json", "jsonl") or (not form and start.startswith(('{"', "[{", "[[", '["'))):
-        table = records.read_json(file.name, lines, form == "jsonl", names)
+        tables = records.read_json(file.name, partial(file.blocks, size), form == "jsonl", names)
     else:
-        endings = re.findall(r"\r\n?|\n", file.exactly()) if exact else None
-        table = read_delimited(file.name, lines, form != "csv", known, options.no_header, endings)
-    table.notes[:0] = encoding_notes([file])
-    return table
+        blocks = file.blocks(size, exact)
+        tables = read_delimited(file.name, blocks, form != "csv", known, options.no_header, exact)
+    for table in tables:
+        table.notes[:0] = encoding_notes([file])
+        yield table
 
 
 def _read_folder(

@@ -4,6 +4,6 @@ Read in this order: inference (what is chosen when), engine, panels, tape, pages
 import Numba, and are themselves imported only when they are needed.
 """
 
-from headway.engine.inference import Inference, keep, new_engine, release
+from headway.engine.inference import Inference, keep, release, straight_to_engine
 
-__all__ = ["Inference", "keep", "new_engine", "release"]
+__all__ = ["Inference", "keep", "release", "straight_to_engine"]

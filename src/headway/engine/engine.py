@@ -18,7 +18,7 @@ from headway.engine.panels import Int8Embedding, Panels, whole_vectors
 from headway.engine.tape import Program, Tape, View
 from headway.kernels import Layout, ranking
 from headway.kernels.paged import PAGE
-from headway.kernels.products import Weights, fixed_weights
+from headway.kernels.products import Weights, fixed_weights, placeholder
 from headway.kernels.simd import HAS_BF16, LANES
 from headway.kernels.tiles import BF16, FP32, INT8
 from headway.nn import Packed, Transformer
@@ -38,6 +38,7 @@ class Engine(Weights):
         self.replays = not (config.d_k % PAGE or config.d_model % LANES or config.d_ff % LANES)
         self._store, self._lock = Store(), threading.Lock()
         self._panels: dict[Tensor, Panels] = {}
+        self._matrices: set[Tensor] = set()
         self._programs: dict[Any, Program] = {}
 
     def panels_of(self, weight: Tensor) -> Panels:
@@ -48,17 +49,18 @@ class Engine(Weights):
 
     def take_over(self, network: Transformer, weight: Tensor) -> None:
         """Keep our copy of this weight, if we would make one, and free the weight itself."""
+        self._matrices = self._matrices or {
+            module.weight for module in network.modules() if isinstance(module, Linear)
+        }
         tables = [x for x in network.stacks if getattr(x.embedding, "weight", None) is weight]
-        if tables:
+        if multiplies := weight in self._matrices:
+            self.panels_of(weight)
+        if tables and self.kind == INT8:
             embedding: Any = Int8Embedding(weight.detach())
             for stack in tables:
                 stack.embedding = embedding
-        if multiplies := any(
-            x.weight is weight for x in network.modules() if isinstance(x, Linear)
-        ):
-            self.panels_of(weight)
-        if tables or multiplies:
-            weight.data = weight.new_full((), torch.nan).expand_as(weight)
+        if self.kind == INT8 if tables else multiplies:
+            weight.data = placeholder(weight)
 
     def pool(self) -> Pool:
         return Pool(self.config, self.attention_kind)

@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
@@ -14,6 +14,7 @@ from torch import nn
 
 from headway import kernels
 from headway.config import Config
+from headway.errors import OptionError
 from headway.kernels import plain
 from headway.kernels.cached import is_compiled, mark_compiled
 from headway.kernels.products import OneDNNWeights, Weights, casting, fixed_weights
@@ -27,24 +28,41 @@ _LARGE = 8e6  # weights in the layers; fewer stay in the CPU's cache, even in fp
 _FEW_ROWS = 128  # below this, converting a weight to bf16 costs more than its product saves
 _SECONDS_TO_LOAD = 0.7  # of Numba and the compiled kernels
 _LONG = 3.0  # seconds, in plain PyTorch
-_TOKENS_AT_ONCE = int(
-    __import__("os").environ.get("TK", 256)
-)  # on the engine; their activations stay in the CPU's cache
+_TOKENS_AT_ONCE = 320  # on the engine; their activations stay in the CPU's cache
 
 
 @dataclass
 class _Kept:
     engines: dict[str, "Engine"] = field(default_factory=dict)  # by arithmetic
     seconds: float = 0.0  # spent without one
+    only: str | None = None  # the arithmetic of an engine that has taken the weights over
 
 
 _kept: WeakKeyDictionary[Transformer, _Kept] = WeakKeyDictionary()
 
 
-def keep(network: Transformer, **engines: "Engine") -> None:
+def keep(network: Transformer) -> None:
     """Promise that these weights will not change, so that an engine can serve job after job."""
-    if engines or network not in _kept:
-        _kept[network] = _Kept(engines)
+    _kept.setdefault(network, _Kept())
+
+
+def straight_to_engine(
+    read: Callable[..., Transformer], config: Config, runtime: Runtime
+) -> Transformer:
+    """A network that is only for inference, and may lack its fp32 weights.
+
+    `read` is given a function to call on each weight, so they need never all be in memory.
+    """
+    arithmetic, is_large = runtime.arithmetic, config.layers * config.layer_weights > _LARGE
+    always = arithmetic == "bf16" and is_large and not _better_in_torch(runtime, many_rows=True)
+    engine = new_engine(config, arithmetic, runtime) if always or arithmetic == "int8" else None
+    if not engine and arithmetic == "int8":
+        raise OptionError("int8 does not work on this CPU. Leave out --precision.")
+    with runtime.active():
+        network = read(engine.take_over if engine else lambda *_: None)
+    if engine:
+        _kept[network] = _Kept({arithmetic: engine}, only=arithmetic)
+    return network
 
 
 def release(network: Transformer) -> None:
@@ -102,11 +120,13 @@ class Inference:
         arithmetic = runtime.arithmetic
         if runtime.precision == "auto" and not worth_rounding:
             arithmetic = "fp32"
-        # Only oneDNN can emulate bf16, and only it can use AMX, which many rows gain much from.
-        has_amx = torch.cpu.get_capabilities().get("amx_bf16")
         many_rows = tokens > max(2048, _FEW_ROWS * passes)
-        self._better_in_torch = not has_bf16(runtime.device) or (has_amx and many_rows)
-        self.engine = self._engine(arithmetic, seconds)
+        if self._kept and self._kept.only:
+            self.engine: Engine | None = self._kept.engines[self._kept.only]
+        elif arithmetic == "bf16" and _better_in_torch(runtime, many_rows):
+            self.engine = None
+        else:
+            self.engine = self._engine(arithmetic, seconds)
         self._bf16 = not self.engine and arithmetic == "bf16"
         self._weights = self.engine or (OneDNNWeights() if passes > 4 else Weights())
         self._tuned = kernels.are_tuned() or (not self.engine and runtime.has_time_to_tune(seconds))
@@ -117,7 +137,7 @@ class Inference:
 
     def _engine(self, arithmetic: str, seconds: float) -> "Engine | None":
         runtime, kept = self.runtime, self._kept
-        if runtime.device.type != "cpu" or (arithmetic == "bf16" and self._better_in_torch):
+        if runtime.device.type != "cpu":
             return None
         if kept and arithmetic in kept.engines:
             return kept.engines[arithmetic]
@@ -157,6 +177,12 @@ class Inference:
             yield
         if self._kept:
             self._kept.seconds += time.perf_counter() - started
+
+
+def _better_in_torch(runtime: Runtime, many_rows: bool) -> bool:
+    """Of bf16. Only oneDNN can emulate it, and only it can use AMX, which many rows gain from."""
+    has_amx = bool(torch.cpu.get_capabilities().get("amx_bf16"))
+    return runtime.device.type != "cpu" or not has_bf16(runtime.device) or (has_amx and many_rows)
 
 
 def _has_room_for_a_copy(network: Transformer) -> bool:

@@ -55,10 +55,10 @@ class Panels:
         """
         centre = sample.mean(0, keepdim=True)
         spread = (sample - centre).square_().mean(0, keepdim=True)
-        if centre.square().sum() > 0.05 * spread.sum():
+        if (common := centre.square()).sum() > 0.05 * spread.sum() or (common > spread).any():
             self.centre = centre
         else:
-            spread += centre.square()
+            spread += common
         if self.kind == INT8:
             sizes = (spread / spread.mean().clamp(min=1e-30)).clamp(min=1e-4)
             self.factors = sizes.sqrt() * _signs(self.inputs)

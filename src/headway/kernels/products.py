@@ -65,8 +65,13 @@ def fixed_weights(weights: Weights) -> Iterator[None]:
         _weights.reset(token)
 
 
+def placeholder(weight: Tensor) -> Tensor:
+    """Of the same shape, in no memory."""
+    return weight.new_full((), torch.nan).expand_as(weight)
+
+
 def casting(device: str, bf16: bool) -> AbstractContextManager[Any]:
-    """Autocast on or off. Entering it takes a share of a token's time, so only if it would matter."""
+    """Autocast on or off. It takes a share of a token's time, so only if it would matter."""
     if not (bf16 or torch.is_autocast_enabled(device)):
         return nullcontext()
     return torch.autocast(device, torch.bfloat16, bf16, cache_enabled=False)

@@ -7,11 +7,13 @@ their vectors out. LLVM maps them to AVX-512, AVX2 or NEON registers.
 import operator
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from llvmlite import binding, ir
-from numba import njit, typeof, types
+from numba import njit, typeof, types, version_info
 from numba.core import cgutils, config
+from numba.core.runtime import rtsys
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from headway.kernels.cached import SOURCES
@@ -264,6 +266,12 @@ def routine(function: Callable[..., None]) -> Any:
     return compiled
 
 
+def _load_alone(cache: Any, signature: Any, context: Any) -> Any:
+    """Half a second sooner than Numba, which first imports all that it could compile."""
+    rtsys.initialize(context)
+    return cache._load_overload(signature, context)
+
+
 def kernel(function: Callable[..., None]) -> Any:
     """Compiled on first use, and cached beside this file or else in the user's cache folder."""
     compiled = njit(error_model="numpy", parallel=True, nogil=True)(function)
@@ -271,6 +279,8 @@ def kernel(function: Callable[..., None]) -> Any:
         compiled.enable_caching()
         # Numba would notice a change to the kernel's own file, but not to what it calls.
         compiled._cache._cache_file._source_stamp = SOURCES
+        if version_info.short == (0, 68):  # known to need none of its compiler, to load a kernel
+            compiled._cache.load_overload = partial(_load_alone, compiled._cache)
     return compiled
 
 

@@ -1,10 +1,10 @@
 """Results as rows: printed as JSON, or written beside the input."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, is_dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Any
 
-from headway.data.output import write_table
+from headway.data.output import TableWriter
 from headway.data.table import Table
 from headway.options import OutputOptions
 
@@ -20,7 +20,7 @@ def fields_of(result: Any) -> dict[str, Any]:
     """Those that apply to it."""
     always = () if result.error else getattr(result, "ALWAYS", ())
     return {
-        name: [asdict(x) for x in value] if value and _holds_records(value) else value
+        name: [vars(x).copy() for x in value] if value and _holds_records(value) else value
         for name, value in vars(result).items()
         if name in always or (value is not None and (value != [] or name == "labels"))
     }
@@ -50,12 +50,24 @@ def write_scored(
         for place, number in enumerate(table.numbers)
         if place not in usable
     }
-    write_results(table, list(around_faults(len(table.rows), faults, results)), output)
+    writer = ResultWriter(output)
+    for row, result in zip(
+        table.rows, around_faults(len(table.rows), faults, results), strict=True
+    ):
+        writer.add(row, result)
+    writer.finish(table)
 
 
-def write_results(table: Table, results: Sequence[Any], output: OutputOptions) -> None:
-    """There is a result for each row."""
-    rows = list(map(fields_of, results))
-    names = sorted(dict.fromkeys(name for row in rows for name in row), key="error".__eq__)
-    columns = {f"predicted_{name}": [row.get(name) for row in rows] for name in names}
-    write_table(table, columns, output)
+class ResultWriter:
+    def __init__(self, output: OutputOptions, spill: bool = False) -> None:
+        self._writer, self.unusable = TableWriter(output, spill), 0
+
+    def add(self, row: Sequence[Any], result: Any) -> None:
+        self.unusable += isinstance(result, Unusable)
+        self._writer.add(row, {f"predicted_{k}": x for k, x in fields_of(result).items()})
+
+    def finish(self, table: Table) -> str:
+        """Write the file, and say what it holds."""
+        self._writer.finish(table, last="predicted_error")
+        faults = f"; {self.unusable:,} could not be used: see predicted_error" * bool(self.unusable)
+        return f"Wrote {self._writer.count:,} rows to {self._writer.options.output}{faults}."

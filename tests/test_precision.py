@@ -1,0 +1,151 @@
+"""`--precision` through the interfaces: results, stale copies, threads and global state."""
+
+import gc
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from checkpoints import DECODERS, ENCODER_DECODERS, ENCODERS, write_checkpoint
+from conftest import SENTENCES, command, reviews, same_weights
+
+import headway
+from headway import OptionError
+from headway.engine import Inference, inference
+from headway.nn import Packed
+
+
+@pytest.fixture
+def as_if_large(monkeypatch):
+    """Every job then goes to the engine, as on a real model."""
+    for name in "_LARGE", "_LONG", "_SECONDS_TO_LOAD":
+        monkeypatch.setattr(inference, name, 0)
+
+
+def logits_of(model):
+    network, tokens = model._bundle.network, Packed.of(model.tokenizer.encode(SENTENCES, True))
+    with (job := Inference(network, model._runtime, 100)).active():
+        source = tokens if network.config.is_encoder_decoder else None
+        return network(tokens, source=source).logits, job.engine
+
+
+@pytest.mark.parametrize("family", [*ENCODERS, *DECODERS, *ENCODER_DECODERS])
+def test_every_family_runs_in_every_precision(family, tmp_path, as_if_large):
+    head = "tag" if family in ENCODERS else "generate" if family in DECODERS else "translate"
+    folder = write_checkpoint(tmp_path / "m", family, head)
+    exact = headway.load(folder, precision="fp32")
+    tokens = Packed.of(exact.tokenizer.encode(SENTENCES, True))
+    expected = exact.network(tokens, source=tokens if head == "translate" else None).logits
+    for precision, error in ("fp32", 1e-4), ("auto", 0.05), ("int8", 0.15):
+        found, engine = logits_of(headway.load(folder, precision=precision))
+        assert engine and (found - expected).norm() < error * expected.norm()
+
+
+@pytest.mark.parametrize("settings", [{}, {"beams": 3, "no_repeat_ngram": 2}, {"top_p": 0.9}])
+def test_in_fp32_the_engine_writes_the_same_text(settings, tmp_path, monkeypatch):
+    folder, found = write_checkpoint(tmp_path / "m", "t5", "translate"), []
+    for threshold in 1e9, 0:
+        monkeypatch.setattr(inference, "_LONG", threshold)
+        monkeypatch.setattr(inference, "_SECONDS_TO_LOAD", threshold)
+        model = headway.load(folder, precision="fp32")
+        found.append(model.generate(SENTENCES * 30, max_new_tokens=40, seed=1, **settings))
+        assert bool(inference._kept[model._bundle.network].engines) == (threshold == 0)
+    assert found[0] == found[1]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "auto", "int8"])
+def test_train_evaluate_train_evaluate_never_scores_old_weights(precision, classifier, as_if_large):
+    model, rows = headway.load(classifier.folder, precision=precision), reviews(60, seed=5)
+    texts, right = [x["text"] for x in rows], [model.labels.index(x["label"]) for x in rows]
+    assert model.evaluate("classify", rows)["accuracy"] > 90
+    network, right = model.network, torch.tensor(right)
+    layers = network.encoder.layers  # only what the engine copies is trained
+    for labels, low, high in (1 - right, 0, 10), (right, 90, 100):
+        optimizer = torch.optim.Adam(layers.parameters(), 3e-3, fused=True)
+        for _ in range(80):
+            optimizer.zero_grad()
+            network(model.tokenize(texts), labels=labels).loss.backward()
+            optimizer.step()
+        assert low <= model.evaluate("classify", rows)["accuracy"] <= high
+    layers[0].self_attention.output.weight.data.mul_(-50)  # leaves no trace in its version
+    assert model.evaluate("classify", rows)["accuracy"] < 90
+
+
+def test_validation_during_training_sees_each_steps_weights(prose, as_if_large):
+    options = {"layers": 1, "width": 32, "heads": 1, "steps": 40, "eval_every": 10, "quiet": True}
+    model = headway.train("generate", prose, out="m", precision="fp32", **options)
+    records = map(json.loads, (model.folder / "metrics.jsonl").read_text().splitlines())
+    losses = [x["valid_loss"] for x in records if "valid_loss" in x]
+    assert len(losses) == 4 and losses == sorted(set(losses), reverse=True)
+
+
+def test_hooks_are_still_called(classifier, as_if_large):
+    model, calls = headway.load(classifier.folder), []
+    model.network.encoder.layers[0].register_forward_hook(lambda *_: calls.append(1))
+    model.classify("great")
+    assert calls == [1]
+
+
+def test_int8_holds_no_fp32_matrix_and_still_saves_the_original(model):
+    small = headway.load(model.folder, precision="int8")
+    matrices = [x for x in small._bundle.network.parameters() if x.dim() == 2]
+    assert matrices and all(x.untyped_storage().nbytes() == 4 for x in matrices)
+    small.save("copy")
+    before = small.generate("The", temperature=0, max_new_tokens=5).text
+    assert same_weights(headway.load("copy"), small) and same_weights(small, model)
+    assert small.generate("The", temperature=0, max_new_tokens=5).text == before
+
+
+def test_int8_on_the_command_line(model, prose):
+    exact, small = (
+        json.loads(
+            command("eval", "generate", model.folder, prose, "--precision", x, "--json").stdout
+        )
+        for x in ("fp32", "int8")
+    )
+    assert small["precision"] == "int8" and small["loss"] != exact["loss"]
+    assert small["perplexity"] == pytest.approx(exact["perplexity"], rel=0.02)
+    with pytest.raises(OptionError, match="int8 is for using a model"):
+        headway.train("generate", prose, precision="int8")
+
+
+def test_several_threads_may_share_a_model(tmp_path):
+    model = headway.load(write_checkpoint(tmp_path / "m", "t5", "translate"), precision="int8")
+
+    def write(number):
+        return model.generate(SENTENCES[number % 3], max_new_tokens=20, beams=1 + number % 2).text
+
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(write, range(24))) == list(map(write, range(24)))
+
+
+def test_an_engine_goes_with_its_model(model):
+    gc.collect()
+    before = len(inference._kept)
+    headway.load(model.folder, precision="int8").generate("The", max_new_tokens=3)
+    gc.collect()
+    assert len(inference._kept) == before
+
+
+_GLOBAL_STATE = """
+import gc, os, random, sys, warnings, numpy, torch
+def state():
+    return (
+        dict(os.environ), torch.get_num_threads(), torch.get_default_dtype(), gc.get_threshold(),
+        torch.is_grad_enabled(), torch.get_rng_state().tolist(), random.getstate(), numpy.geterr(),
+        torch.get_float32_matmul_precision(), (torch.tensor(1e-40) * 2).item(),
+    )
+before = state()
+import headway
+headway.load(sys.argv[1], precision="int8", threads=1).generate("The", max_new_tokens=3, seed=0)
+assert state() == before
+"""
+
+
+def test_importing_and_using_headway_changes_no_global_setting(model):
+    result = subprocess.run(
+        [sys.executable, "-c", _GLOBAL_STATE, model.folder], capture_output=True
+    )
+    assert result.returncode == 0, result.stderr.decode()
