@@ -1,6 +1,7 @@
 """What `auto` and `int8` cost in quality against fp32, and what `int8` saves in memory."""
 
 import json
+import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ import sacrebleu
 
 import headway
 from benchmarks import texts
-from benchmarks.process import compile_kernels, report, run
+from benchmarks.process import compile_kernels, report
 from benchmarks.reading import SST2, briefly_trained
 from headway.tasks.answer.metrics import marks
 from headway.tasks.writing.metrics import rouge
@@ -121,9 +122,14 @@ def memory(data: Path, folder: Path) -> None:
         "HuggingFaceTB/SmolLM2-135M",
         "facebook/bart-large-cnn",
     ):
-        exact, small = (json.loads(run(__name__, name, x).output) for x in ("fp32", "int8"))
+        exact, small = (_loaded(name, x) for x in ("fp32", "int8"))
         figures = f"{small[0]:,} MB against {exact[0]:,}: {small[0] / exact[0]:.2f}"
         report(Path(name).name, f"{figures}; at the peak, {small[1]:,} against {exact[1]:,}")
+
+
+def _loaded(name: str, precision: str) -> list[int]:
+    """With the allocator's own settings, as in a user's program."""
+    return json.loads(subprocess.check_output([sys.executable, "-m", __name__, name, precision]))
 
 
 def _megabytes(field: str) -> int:

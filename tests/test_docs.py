@@ -22,6 +22,12 @@ def test_examples_run(page):
 
 
 @pytest.mark.hub
+def test_the_int8_example_writes(capsys):
+    exec(*examples("precision.md"), {})
+    assert capsys.readouterr().out.startswith(" the")
+
+
+@pytest.mark.hub
 def test_the_loop_of_ones_own_teaches_bert():
     torch.manual_seed(0)
     exec(*examples("classifying.md"), names := {})

@@ -40,6 +40,9 @@ def _tune_process() -> None:
     signal.signal(signal.SIGTERM, _as_ctrl_c)
     gc.set_threshold(200_000)  # importing torch would otherwise set off hundreds of collections
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # large tensors fault in 2 MB at a time
+    if "OMP_WAIT_POLICY" not in os.environ:
+        # A thread that spins for milliseconds keeps its core from the one that it is waiting for.
+        os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         # Keep freed memory, or each step pays to fault its tensors in again.
         trim_threshold, mmap_threshold = -1, -3
