@@ -1,5 +1,6 @@
 """`--precision` through the interfaces: results, stale copies, threads and global state."""
 
+import copy
 import gc
 import json
 import subprocess
@@ -12,7 +13,7 @@ from checkpoints import DECODERS, ENCODER_DECODERS, ENCODERS, write_checkpoint
 from conftest import SENTENCES, command, reviews, same_weights
 
 import headway
-from headway import OptionError
+from headway import ModelError, OptionError
 from headway.engine import Inference, inference
 from headway.nn import Packed
 
@@ -96,6 +97,26 @@ def test_int8_holds_no_fp32_matrix_and_still_saves_the_original(model):
     before = small.generate("The", temperature=0, max_new_tokens=5).text
     assert same_weights(headway.load("copy"), small) and same_weights(small, model)
     assert small.generate("The", temperature=0, max_new_tokens=5).text == before
+
+
+def test_a_copy_of_an_int8_model_works_and_other_weights_are_not_taken_for_its_own(classifier):
+    classifier.save("m")
+    small = headway.load("m", precision="int8")
+    assert copy.deepcopy(small).classify("great").score == pytest.approx(
+        small.classify("great").score, abs=0.02
+    )
+    classifier.save("m", overwrite=True)
+    with pytest.raises(ModelError, match="changed since it was loaded"):
+        small.save("other")
+
+
+def test_a_network_in_another_type_stays_off_the_engine(classifier, as_if_large):
+    exact, small = (headway.load(classifier.folder, precision=x) for x in ("fp32", "int8"))
+    for model in exact, small:
+        model.network.double()
+    assert exact.classify("great").label == classifier.classify("great").label
+    with pytest.raises(OptionError, match="int8 needs"):
+        small.classify("great")
 
 
 def test_int8_on_the_command_line(model, prose):

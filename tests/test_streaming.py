@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pandas
 import pytest
+from checkpoints import write_checkpoint
 from conftest import command, reviews
 
 from headway import DataError
@@ -86,6 +87,25 @@ def test_later_parts_use_the_columns_that_the_first_chose(classifier, monkeypatc
     )
     monkeypatch.setattr(table, "PART", 1000)
     assert classifier.predict("classify", "a.csv")[-1].label == "Negative"
+
+
+def test_what_quotes_mean_is_decided_for_the_whole_file(monkeypatch):
+    rows = ["text\tn", '"hi" he said\t0', *["plain\t1"] * 900, '"open\t2', "x\t3", 'close"\t4']
+    Path("a.tsv").write_text("\n".join(rows))
+    monkeypatch.setattr(table, "PART", 1000)
+    found = read_table(source := InParts("a.tsv"), DataOptions()).rows.copy()
+    while source.has_more():
+        found += read_table(source, DataOptions()).rows
+    assert ["\t".join(row) for row in found] == rows[1:]
+
+
+def test_a_piped_context_serves_every_part(tmp_path, monkeypatch):
+    model = write_checkpoint(tmp_path / "m", "bert", "answer")
+    Path("q.txt").write_text("Who is great?\n" * 500)
+    monkeypatch.setattr(table, "PART", 300)
+    arguments = "--input", "q.txt", "--context-file", "-", "--json"
+    found = command("answer", model, *arguments, stdin="the class is great").stdout.splitlines()
+    assert len(found) == 500 and all(json.loads(line).get("answer") for line in found)
 
 
 def test_a_late_wrong_byte_stops_the_job_before_it_starts(classifier, monkeypatch):

@@ -72,6 +72,10 @@ class Model:
         stored = self._read_from
         return replace(self._bundle, network=stored.network()) if stored else self._bundle
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy gets whole weights, since it does not get the engine."""
+        return vars(self) | {"_bundle": self._whole(), "_read_from": None}
+
     def _has_changed(self) -> bool:
         return self._scored_weights is not None and self._checksums() != self._scored_weights
 
@@ -170,6 +174,7 @@ class Model:
         reading, output, usage = _parted(task, options, DataOptions, OutputOptions)
         doing.check_reading(reading)
         check_output(output, [data])
+        usage = doing.with_files_read(usage, reading)
         parts = InParts(data) if isinstance(data, str | os.PathLike) else None
         writer, noted = ResultWriter(output, spill=bool(parts)) if output.output else None, set()
         while True:

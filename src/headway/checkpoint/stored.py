@@ -44,6 +44,7 @@ class Stored:
     def __init__(self, model: str | os.PathLike[str], quiet: bool = False) -> None:
         self._source = source = _open(model, quiet)
         self.name, self.location = source.name, source.location
+        self._stamps: list[tuple[int, int]] = []
         self._is_ours = "headway.json" in source.names
         with source.reading():
             info = source.json("headway.json") if self._is_ours else {}
@@ -107,6 +108,7 @@ class Stored:
             size = count_weights(config) * (1.3 if filled and not mapped else 4)
             check_memory(size, "its weights", "Choose a smaller model")
             with weights.stored_tensors(self._source, mapped) as readers:
+                self._check_unchanged()
                 if self._family.may_be_tied and "lm_head.weight" not in readers:
                     config = replace(config, tie_embeddings=True)
                 network = weights.blank_network(config)
@@ -119,6 +121,14 @@ class Stored:
                     optional = ["head.bias"]
                 weights.fill(network, self._family, readers, optional, fresh, filled)
         return network.eval()
+
+    def _check_unchanged(self) -> None:
+        """Since the weights were first read."""
+        found = (self._source.path(x).stat() for x in weights.weight_files(self._source.names)[:1])
+        stamps = [(each.st_size, each.st_mtime_ns) for each in found]
+        if (first := self._stamps or stamps) != stamps:
+            raise ModelError("its weights have changed since it was loaded. Load it again")
+        self._stamps = first
 
     @cached_property
     def weight_size(self) -> float:

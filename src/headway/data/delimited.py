@@ -3,11 +3,11 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
-from headway.data.cells import MAX_CELL, Table, shown
+from headway.data.cells import MAX_CELL, Table
 from headway.data.grid import TITLE_ROWS, following, from_grid, has_name
 from headway.errors import DataError
 
@@ -17,53 +17,74 @@ _ENDING = re.compile(r"\r\n?|\n")
 _NO_SEPARATOR = "\x1f"  # for a single column
 
 
+class _Part(NamedTuple):
+    raw: list[str]  # the lines that the rows take up
+    lines: list[str]  # the same, each ending in a newline
+    rows: list[Any]
+    faults: dict[int, str]
+    strays: list[int]
+    separator: str
+    more: bool
+
+
+def _parts(
+    name: str, blocks: Iterator[list[str]], tabs: bool, names: Collection[str]
+) -> Iterator[_Part]:
+    """One for each block of lines. A row may run on into the next block, but no further."""
+    raw = next(blocks, [])
+    declared = re.fullmatch(r'"?sep=(.)"?\s*', raw[0]) if raw else None
+    raw = raw[1:] if declared else raw  # a spreadsheet does not show this line either
+    dialect, before = None, 0
+    for ahead in chain(blocks, [[]]):
+        own, raw = len(raw), raw + ahead
+        lines = [_ENDING.sub("\n", line) if "\r" in line else line for line in raw]
+        limit = csv.field_size_limit(MAX_CELL)
+        try:
+            dialect = dialect or _dialect(name, lines, declared and declared[1], tabs, names)
+            rows, faults, strays, done = _parse(name, lines, dialect, own, before)
+        finally:
+            csv.field_size_limit(limit)
+        separator = dialect["delimiter"]
+        yield _Part(raw[:done], lines[:done], rows, faults, strays, separator, bool(ahead))
+        raw, before = raw[done:], before + done
+
+
 def read_delimited(
     name: str,
-    blocks: Iterator[list[str]],
+    blocks: Callable[[], Iterator[list[str]]],
     tabs: bool,
     names: Collection[str],
     no_header: bool,
     exact: bool = False,
 ) -> Iterator[Table]:
-    """A table for each block of lines. A row may run on into the next block, but no further.
+    """A table for each block. With `exact`, cells keep the line endings that they hold.
 
-    With `exact`, the lines have their own endings, and cells keep those that they hold.
+    Several blocks are read twice: what quotes mean, and any refusal, depend on the whole file.
     """
-    lines = next(blocks, [])
-    declared = re.fullmatch(r'"?sep=(.)"?\s*', lines[0]) if lines else None
-    lines = lines[1:] if declared else lines  # a spreadsheet does not show this line either
-    first, dialect, before = None, None, 0
-    for ahead in chain(blocks, [[]]):
-        own, raw = len(lines), lines + ahead
-        lines = (
-            [_ENDING.sub("\n", line) if "\r" in line else line for line in raw] if exact else raw
-        )
-        limit = csv.field_size_limit(MAX_CELL)
-        try:
-            dialect = dialect or _dialect(name, lines, declared and declared[1], tabs, names)
-            rows, faults, strays, done = _parse(name, lines, dialect, own)
-        finally:
-            csv.field_size_limit(limit)
-        separator, lines = dialect["delimiter"], lines[:done]
-        if separator in ("\t", _NO_SEPARATOR) and _quotes_nothing(lines, rows, separator, strays):
+    parts: Iterable[_Part] = [start := next(rest := _parts(name, blocks(), tabs, names))]
+    bare = _quotes_nothing(chain(parts, rest))
+    parts = _parts(name, blocks(), tabs, names) if start.more else parts
+    first, before = None, 0
+    for raw, lines, rows, faults, strays, separator, more in parts:
+        if bare:
             rows, faults, strays = [_split(line, separator) for line in lines], {}, []
         count = len(rows)
-        if exact and count < done:
-            rows = list(_with_endings(rows, iter(_ENDING.findall("".join(raw[:done])))))
+        if exact and count < len(lines):
+            rows = list(_with_endings(rows, iter(_ENDING.findall("".join(raw)))))
         if first:
-            table = following(first, before, rows, faults, separator, bool(ahead))
+            table = following(first, before, rows, faults, separator, more)
         else:
             header = None if no_header else names
-            table = first = from_grid(name, rows, header, faults, separator, bool(ahead))
+            table = first = from_grid(name, rows, header, faults, separator, more)
         if strays := [place for place in strays if place not in faults]:
             table.notes.append(
                 f"Rows whose stray quotes were read as text: {len(strays):,}, "
                 f"such as row {before + strays[0] + 1}."
             )
         # Nothing tells such a text from several lines between two stray quotes.
-        if separator == _NO_SEPARATOR and count < done:
+        if separator == _NO_SEPARATOR and count < len(lines):
             table.notes.append("Quoted texts span lines. For one text a line, pass --format text.")
-        lines, before = raw[done:], before + count
+        before += count
         yield table
 
 
@@ -73,14 +94,20 @@ def _with_endings(rows: list[Any], endings: Iterator[str]) -> Iterator[tuple[str
         next(endings, None)
 
 
-def _quotes_nothing(lines: list[str], rows: list[Any], separator: str, strays: list[int]) -> bool:
+def _quotes_nothing(parts: Iterable[_Part]) -> bool:
     """Whether each line is a whole row, and some quote is plainly part of the text."""
-    widths = {line.count(separator) + 1 for line in lines if line != "\n"}
-    if len(widths) != 1:
-        return False
-    bare = {line.rstrip("\n") for line in lines if '"' in line}
-    width = widths.pop()
-    return bool(strays) or any(0 < len(row) < width or separator.join(row) in bare for row in rows)
+    widths, shown = set[int](), False
+    for _, lines, rows, _, strays, separator, _ in parts:
+        if separator in ("\t", _NO_SEPARATOR):
+            widths |= {line.count(separator) + 1 for line in lines if line != "\n"}
+            bare, width = (
+                {line.rstrip("\n") for line in lines if '"' in line},
+                max(widths, default=0),
+            )
+            shown |= bool(strays) or any(
+                0 < len(x) < width or separator.join(x) in bare for x in rows
+            )
+    return len(widths) == 1 and shown
 
 
 def _dialect(
@@ -134,7 +161,7 @@ def _separators(head: list[str], tabs: bool, names: Collection[str]) -> list[str
 
 
 def _parse(
-    name: str, lines: list[str], dialect: dict[str, Any], stop: int
+    name: str, lines: list[str], dialect: dict[str, Any], stop: int, before: int = 0
 ) -> tuple[list[Any], dict[int, str], list[int], int]:
     """The rows that begin before line `stop`, their faults, those with stray quotes, and the lines
     that they take up. A stray quote never reaches past its line.
@@ -162,7 +189,7 @@ def _parse(
         if len(lines[done]) > MAX_CELL or reread > 10 * len(lines) + 10_000:
             raise DataError(
                 f"{name} has unclosed quotes or a cell of over {MAX_CELL:,} characters, "
-                f"at {shown(lines[done])}. Mend it, or pass --format text if it is not a table."
+                f"at line {before + done + 1:,}. Mend it, or if it is no table pass --format text."
             )
         if unclosed and separator != "\t":
             faults[len(rows)] = "a quote is opened and not closed"

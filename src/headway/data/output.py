@@ -193,7 +193,8 @@ def _write_parquet(
                 kind = kinds[index] if widest else types.get(index)
                 both = map(schema, (kinds[index], pyarrow.array(values, kind).type))
                 wider = pyarrow.unify_schemas(list(both), promote_options="permissive")
-                pyarrow.parquet.write_table(wider.empty_table(), pyarrow.MockOutputStream())
+                if widest:
+                    pyarrow.parquet.write_table(wider.empty_table(), pyarrow.MockOutputStream())
                 kinds[index] = wider.types[0]
             except (pyarrow.ArrowException, ValueError, TypeError, OverflowError):
                 kinds[index] = None

@@ -151,7 +151,7 @@ def _read_file(
     if form in ("json", "jsonl") or (not form and start.startswith(('{"', "[{", "[[", '["'))):
         tables = records.read_json(file.name, partial(file.blocks, size), form == "jsonl", names)
     else:
-        blocks = file.blocks(size, exact)
+        blocks = partial(file.blocks, size, exact)
         tables = read_delimited(file.name, blocks, form != "csv", known, options.no_header, exact)
     for table in tables:
         table.notes[:0] = encoding_notes([file])

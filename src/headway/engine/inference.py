@@ -127,6 +127,8 @@ class Inference:
             self.engine = None
         else:
             self.engine = self._engine(arithmetic, seconds)
+        if arithmetic == "int8" and not self.engine:
+            raise OptionError("int8 needs the network in fp32, with no hooks or foreign modules.")
         self._bf16 = not self.engine and arithmetic == "bf16"
         self._weights = self.engine or (OneDNNWeights() if passes > 4 else Weights())
         self._tuned = kernels.are_tuned() or (not self.engine and runtime.has_time_to_tune(seconds))
@@ -190,8 +192,8 @@ def _has_room_for_a_copy(network: Transformer) -> bool:
 
 
 def _is_as_built(network: Transformer) -> bool:
-    """A recording would skip hooks, and knows only our own modules."""
-    return all(
+    """A recording would skip hooks, and knows only our own modules, between which all is fp32."""
+    return all(stack.embedding.weight.dtype == torch.float32 for stack in network.stacks) and all(
         (
             type(module).__module__.startswith("headway.nn")
             or type(module) in (nn.Identity, nn.ModuleList, nn.Embedding)

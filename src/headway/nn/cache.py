@@ -100,7 +100,7 @@ class _Shelf:
         self.queries, self.last, self.order = queries, last, order
         self.longest = int(self.lengths.max())
         hidden = torch.arange(self.longest, device=last.device) > last[:, None, :, None]
-        self.mask = torch.where(hidden, -torch.inf, 0.0)  # [rows, 1, queries, keys]
+        self.mask = torch.where(hidden, -torch.inf, 0.0).float()  # [rows, 1, queries, keys]
         self.biased: Tensor | None = None  # every layer has the same bias
 
     def store(self, layer: int, k: Tensor, v: Tensor, tokens: Packed) -> None:

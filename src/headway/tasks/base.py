@@ -99,6 +99,10 @@ class Task(ABC):
     def check_model(self, config: Config) -> None:
         """Refuse a model that cannot do this task."""
 
+    def with_files_read(self, usage: Any, options: DataOptions) -> Any:
+        """The task's own options, with no file left to read: a pipe would serve only one part."""
+        return usage
+
     def inputs(self, data: Data, options: DataOptions, usage: Any, like: dict[str, Any]) -> Inputs:
         """What `predict` takes. `usage` is the task's own options."""
         return read_inputs(data, options, single(like))

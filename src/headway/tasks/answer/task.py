@@ -1,7 +1,7 @@
 """Training and scoring a model that answers questions."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -159,6 +159,9 @@ class Answering(Supervised):
         answerer.threshold = metrics.best_threshold(doubts, np.array(gains))
         bundle.info["no_answer_threshold"] = answerer.threshold
         return metrics.measure([answerer.result(each).answer for each in found], references)
+
+    def with_files_read(self, usage: AnswerOptions, options: DataOptions) -> AnswerOptions:
+        return replace(usage, context=_context(usage, options.encoding), context_file=None)
 
     def inputs(
         self, data: Data, options: DataOptions, usage: AnswerOptions, like: dict[str, Any]
