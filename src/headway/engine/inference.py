@@ -116,7 +116,11 @@ class Inference:
         seconds = 2 * tokens * weights / 2e11 + passes * (4 * weights / 3e10 + config.layers * 3e-4)
 
         lasting = self._kept is not None and runtime.device.type == "cpu"
-        worth_rounding = seconds > _LONG or (weights > _LARGE if lasting else tokens >= _FEW_ROWS)
+        if lasting:
+            worth_rounding = seconds > _LONG or weights > _LARGE
+        else:  # in training, the layers may hold their matrices in bf16
+            halved = any(weight.dtype == torch.bfloat16 for weight in network.parameters())
+            worth_rounding = halved or tokens >= _FEW_ROWS
         arithmetic = runtime.arithmetic
         if runtime.precision == "auto" and not worth_rounding:
             arithmetic = "fp32"
