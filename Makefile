@@ -17,10 +17,10 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.installed-dev
+bench: .venv/.installed-bench
 	$(BIN)/python -m benchmarks speed --data $(DATA) $(ROWS)
 
-quality: .venv/.installed-dev
+quality: .venv/.installed-bench
 	$(BIN)/python -m benchmarks quality --data $(DATA) $(ROWS)
 
 .venv/.installed: pyproject.toml constraints.txt
@@ -30,4 +30,8 @@ quality: .venv/.installed-dev
 
 .venv/.installed-dev: .venv/.installed
 	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[all,dev]"
+	touch $@
+
+.venv/.installed-bench: .venv/.installed-dev
+	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[all,dev,bench]"
 	touch $@

@@ -63,6 +63,7 @@ def encoders(data: Path, folder: Path) -> None:
     _same_labels(SST2, reviews)
     for base in "bert-base-uncased", "FacebookAI/roberta-base", "answerdotai/ModernBERT-base":
         _same_labels(briefly_trained(base, data, folder), reviews)
+    _same_labels(briefly_trained(base, data, folder, steps=270), reviews)  # fewer close calls
     squad = json.loads((data / "squad/dev-v1.1-part1.json").read_text(encoding="utf-8"))
     asked = [
         ({"question": each["question"], "context": x["context"]}, each["answers"])

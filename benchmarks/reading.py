@@ -19,7 +19,7 @@ SORTED, ONNX, CT2 = "transformers, sorted bf16", "ONNX Runtime int8", "CTranslat
 
 def briefly_trained(base: str, data: Path, folder: Path, steps: int = 40) -> str:
     """A sentiment classifier, for a family that has none published."""
-    if not (out := folder / f"{Path(base).name}-sst2").exists():
+    if not (out := folder / f"{Path(base).name}-{steps}-steps").exists():
         options = {"base": base, "steps": steps, "valid_fraction": 0, "quiet": True}
         headway.train("classify", data / "sst2/train.csv", out=out, **options)
     return str(out)

@@ -3,7 +3,14 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from headway.errors import DataError, HeadwayError, ModelError, OptionError, TrainingFailed
+from headway.errors import (
+    DataError,
+    HeadwayError,
+    LimitError,
+    ModelError,
+    OptionError,
+    TrainingFailed,
+)
 
 if TYPE_CHECKING:
     from headway import nn
@@ -13,6 +20,7 @@ __version__ = "0.1.0"
 __all__ = [
     "DataError",
     "HeadwayError",
+    "LimitError",
     "Model",
     "ModelError",
     "OptionError",

@@ -4,9 +4,10 @@ import os
 import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -26,6 +27,7 @@ from headway.options import (
     USE,
     Data,
     DataOptions,
+    EvalOptions,
     GenerateOptions,
     LabelOptions,
     Options,
@@ -37,13 +39,16 @@ from headway.options import (
     parted,
 )
 from headway.runtime import Runtime
-from headway.tasks import task_named, trainable_named
+from headway.tasks import TASKS, task_named, trainable_named
 from headway.tasks.base import Task
 from headway.tasks.results import ResultWriter, Unusable
 from headway.tasks.writing.prompts import Prompter
 from headway.text.tokenizer import Tokenizer
 from headway.text.windows import Windows
 from headway.training.run import Run
+from headway.views.attention import Attention, attention_of
+from headway.views.files import check_page
+from headway.views.report import Report, command_for
 
 
 class Model:
@@ -57,6 +62,19 @@ class Model:
         self.tokenizer: Tokenizer = bundle.tokenizer
         self._scored_weights: list[float] | None = None  # once others can change them
         engine.keep(bundle.network.to(runtime.device))
+
+    @classmethod
+    def of(cls, stored: Stored, runtime: Runtime, folder: Path, briefly: bool = False) -> Self:
+        is_int8 = runtime.precision == "int8"
+        if not (is_int8 or briefly):
+            return cls(stored.bundle(), runtime, folder)
+
+        def read(filled: Filled) -> Transformer:
+            return stored.network(filled=filled, mapped=not is_int8)
+
+        stored.tokenizer  # noqa: B018 (it is small, so it fails first)
+        network = engine.straight_to_engine(read, stored.config, runtime)
+        return cls(stored.bundle(network), runtime, folder, stored)
 
     @property
     def network(self) -> Transformer:
@@ -93,6 +111,16 @@ class Model:
         return self._bundle.info.get("labels", [])
 
     @property
+    def tasks(self) -> list[str]:
+        """Those that it can do, its own first."""
+        names = []
+        for name in TASKS:
+            with suppress(ModelError):
+                names += [name] * self._task(name).suits(self._bundle)
+        own = "embed" if "embedding" in self._bundle.info else self._bundle.info["task"]
+        return sorted(names, key=lambda name: name != own)
+
+    @property
     def sample_arguments(self) -> str:
         """What could follow the model's name in a command."""
         return sample_arguments(self._bundle.info)
@@ -103,7 +131,7 @@ class Model:
 
     def classify(self, text: Any, **options: Any) -> Any:
         """Label a text or a dict of its parts, or each of a list or frame of them."""
-        for name in options:
+        for name in options.keys() - {"explain"}:
             raise OptionError(f"classify has no option {name!r}. For a pair, pass a dict.")
         return self._use("classify", text, options)
 
@@ -141,12 +169,21 @@ class Model:
             raise OptionError(
                 "next_tokens lists odds, so there is nothing to stream: use generate."
             )
+        return self._prompter([text], options).stream()
+
+    def _prompter(
+        self, prompts: list[Any], options: dict[str, Any], whole: bool = False
+    ) -> Prompter:
         usage = GenerateOptions.of(options)
-        inputs = task_named("generate").listed([text], usage, self._bundle.info["data"])
-        return Prompter(self._bundle, usage, self._runtime, inputs.texts).stream()
+        inputs = task_named("generate").listed(prompts, usage, self._bundle.info["data"])
+        return Prompter(self._bundle, usage, self._runtime, inputs.texts, whole)
+
+    def attention(self, text: str, pair: str | None = None, target: str | None = None) -> Attention:
+        """Every head's weights. An encoder-decoder writes `target`, or else what it likes."""
+        return attention_of(self._whole(), self._runtime, text, pair, target)
 
     def _use(self, task: str, text: Any, options: dict[str, Any]) -> Any:
-        if not (_is_one(text) or (task == "generate" and _is_chat(text))):
+        if not (_is_one(text) or (task == "generate" and is_chat(text))):
             return list(self._each(task, text, options))
         (result,) = self._each(task, [text], options)
         if result.error:
@@ -195,13 +232,27 @@ class Model:
     def evaluate(self, task: str, data: Data, **options: Any) -> dict[str, Any]:
         """The scores that `headway eval --json` prints."""
         doing = self._task(task)
-        reading, output, usage = _parted(task, options, LabelOptions, OutputOptions)
+        reading, output, usage = _parted(task, options, LabelOptions, EvalOptions)
         doing.check_reading(reading)
         check_output(output, [data])
+        if output.report is not None:
+            check_page(output.report, [".html", ".htm"], output.overwrite, "--report")
         with self._runtime.active(), self._bundle.network.evaluating():
-            scores = doing.evaluate(self._bundle, data, reading, usage, output, self._runtime)
+            scored = doing.evaluate(self._bundle, data, reading, usage, output, self._runtime)
+        scores = scored.scores
         key = "arithmetic" if "precision" in scores else "precision"  # for entities, it is a score
-        return scores | {key: self._runtime.arithmetic}
+        scores[key] = self._runtime.arithmetic
+        if output.report is not None and scored.findings:
+            given = reading.given() | usage.given() | {"report": output.report}
+            if self._runtime.precision != "auto":
+                given["precision"] = self._runtime.precision
+            command = command_for(["eval", task, str(self.folder)], data, given)
+            name = self.folder.name or str(self.folder)
+            Report(name, task, command, {"model": scores}, scored.data, scored.findings).write(
+                as_path(output.report)
+            )
+            self._runtime.note(f"Report: {output.report}")
+        return scores
 
     def tokenize(self, texts: str | Mapping[str, str] | Iterable[Any]) -> Packed:
         """Input for `network`: a sequence for each text, or for each dict of `text` and `pair`."""
@@ -258,7 +309,7 @@ def _is_one(text: object) -> bool:
     return isinstance(text, str)
 
 
-def _is_chat(text: object) -> bool:
+def is_chat(text: object) -> bool:
     if isinstance(text, Mapping):
         return "messages" in text
     first = text[0] if isinstance(text, list | tuple) and text else None
@@ -281,7 +332,7 @@ def load(
     if labels is None and kind is None:
         if task is not None:  # before any weights are downloaded
             task_named(task).check_model(stored.config)
-        return _as_stored(stored, runtime, folder)
+        return Model.of(stored, runtime, folder)
 
     if task not in (None, "classify"):
         raise OptionError('labels and kind go with task="classify".')
@@ -289,31 +340,18 @@ def load(
     names = ["value"] if kind == "number" and not labels else _label_names(labels, kind)
     config = stored.with_head("labels", len(names), kind)
     if config == stored.config and names == stored.info["labels"]:
-        return _as_stored(stored, runtime, folder)
+        return Model.of(stored, runtime, folder)
     info = {"task": "classify", "base": stored.name, "labels": names, "metrics": {}, "data": {}}
     bundle = stored.bundle(stored.network(config, new_head=True))
     bundle.info, bundle.history = info | {"outcome": "untrained"}, []
     return Model(bundle, runtime, folder)
 
 
-def _as_stored(stored: Stored, runtime: Runtime, folder: Path, briefly: bool = False) -> Model:
-    is_int8 = runtime.precision == "int8"
-    if not (is_int8 or briefly):
-        return Model(stored.bundle(), runtime, folder)
-
-    def read(filled: Filled) -> Transformer:
-        return stored.network(filled=filled, mapped=not is_int8)
-
-    stored.tokenizer  # noqa: B018 (it is small, so it fails first)
-    network = engine.straight_to_engine(read, stored.config, runtime)
-    return Model(stored.bundle(network), runtime, folder, stored)
-
-
 def load_briefly(model: str, task: str, options: dict[str, Any]) -> Model:
     """As `load`, and sooner, for one command. The model's files must stay as they are meanwhile."""
     doing, runtime = task_named(task), Runtime(RuntimeOptions.of(options))
     doing.check_model((stored := Stored(model, quiet=runtime.quiet)).config)
-    return _as_stored(stored, runtime, as_path(model), briefly=True)
+    return Model.of(stored, runtime, as_path(model), briefly=True)
 
 
 def _label_names(labels: object, kind: str) -> list[str]:

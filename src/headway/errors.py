@@ -13,6 +13,10 @@ class DataError(HeadwayError):
     """Data that cannot be read or used."""
 
 
+class LimitError(DataError):
+    """Input that is past a stated limit."""
+
+
 class ModelError(HeadwayError):
     """A model folder or checkpoint that cannot be read or written."""
 

@@ -1,7 +1,6 @@
 """Every option, declared once. The command line and the Python keywords derive from these."""
 
 import difflib
-import math
 import numbers
 import os
 import re
@@ -35,7 +34,7 @@ def flag(name: str) -> str:
 
 def kind_of(declared: Field[Any]) -> Any:
     """The option's type, or the first of them."""
-    return bool if declared.type is bool else get_args(declared.type)[0]
+    return (*get_args(declared.type), declared.type)[0]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,7 +101,7 @@ def _checked(declared: Field[Any], value: Any) -> Any:
     elif kind in (int, float):
         wanted = numbers.Integral if kind is int else numbers.Real
         is_number = isinstance(value, wanted) and not isinstance(value, bool)
-        require(is_number and math.isfinite(value), "a whole number" if kind is int else "a number")
+        require(is_number and abs(value) < 1e300, "a whole number" if kind is int else "a number")
         for name, (words, compare) in _LIMITS.items():
             if (limit := declared.metadata.get(name)) is not None:
                 require(compare(float(value), float(limit)), f"{words} {limit:,}")
@@ -170,6 +169,14 @@ class OutputOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class EvalOptions(OutputOptions):
+    """Output"""
+
+    report: str | None = option("Write scores, charts and mistakes to this HTML file.")
+    overwrite: bool = option("Replace an existing --output or --report.", False)
+
+
+@dataclass(frozen=True, kw_only=True)
 class ScratchOptions(Options):
     """From scratch (by default, sized to the data and the budget)"""
 
@@ -215,6 +222,7 @@ class RunOptions(Options):
     eval_every: int | None = option("Steps between validations.", least=1)
     save_every: int | None = option("Steps between checkpoints. By default, a minute's.", least=1)
     log_every: int | None = option("Steps between lines of the log.", least=1)
+    tensorboard: str | None = option("Also write the log to this folder, for TensorBoard.")
     patience: int | None = option("Stop after this many validations bring no gain.", least=1)
     best_by: str | None = option("The validation metric that picks the model to keep.")
     prefix: str | None = option("Text before each input. The model remembers it.")
@@ -227,7 +235,7 @@ class DecodingOptions(Options):
     max_new_tokens: int | None = option("Stop after this many tokens.", least=1, most=1_000_000)
     min_new_tokens: int | None = option("Do not end before this many.", least=0, most=1_000_000)
     temperature: float | None = option("Higher is more random; 0 is greedy.", least=0)
-    top_k: int | None = option("Sample from the k likeliest tokens; 0 is all.", least=0)
+    top_k: int | None = option("Sample from the k likeliest; 0 is all.", least=0, most=1 << 30)
     top_p: float | None = option("Sample from the likeliest that add up to p.", above=0, most=1)
     repetition_penalty: float | None = option(
         "Above 1, discourage tokens already seen.", least=0.01, most=100
@@ -260,6 +268,13 @@ class TranslateOptions(DecodingOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ClassifyOptions(Options):
+    """Classifying"""
+
+    explain: bool = option("Also show how much each word drove the result.", False)
+
+
+@dataclass(frozen=True, kw_only=True)
 class AnswerOptions(Options):
     """Answering"""
 
@@ -280,6 +295,20 @@ class EmbedOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ServeOptions(Options):
+    """Serving"""
+
+    host: str = option("The address to listen on. Any but loopback needs a key.", "127.0.0.1")
+    port: int = option("The port; 0 takes a free one.", 8000, least=0, most=65535)
+    api_key_file: str | None = option("A file with the key. By default, HEADWAY_API_KEY has any.")
+    max_body: int = option("The most bytes in a request.", 2_000_000, least=1)
+    max_inputs: int = option("The most inputs in a request.", 1024, least=1)
+    max_input_tokens: int = option("The most tokens read for a request.", 100_000, least=1)
+    max_output_tokens: int = option("The most new tokens asked for an input.", 2048, least=1)
+    max_requests: int = option("The most requests running or waiting.", 128, least=1, most=4096)
+
+
+@dataclass(frozen=True, kw_only=True)
 class TrainOptions(RuntimeOptions, ScratchOptions, RunOptions, LabelOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -289,7 +318,7 @@ class TrainOptions(RuntimeOptions, ScratchOptions, RunOptions, LabelOptions):
 
 # What each task takes when it is used or scored.
 USE: dict[str, type[Options]] = {
-    "classify": Options,
+    "classify": ClassifyOptions,
     "generate": GenerateOptions,
     "translate": TranslateOptions,
     "summarize": DecodingOptions,

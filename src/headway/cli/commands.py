@@ -13,14 +13,17 @@ from headway.cli.flags import pick, with_flags
 from headway.errors import OptionError
 from headway.options import (
     USE,
+    ClassifyOptions,
     DataOptions,
     DecodingOptions,
+    EvalOptions,
     GenerateOptions,
     LabelOptions,
     OutputOptions,
     RunOptions,
     RuntimeOptions,
     ScratchOptions,
+    ServeOptions,
     TrainOptions,
     flag,
 )
@@ -118,7 +121,7 @@ def _source(
 
 
 @app.command()
-@with_flags(OutputOptions, DataOptions, RuntimeOptions)
+@with_flags(ClassifyOptions, OutputOptions, DataOptions, RuntimeOptions)
 def classify(
     model: ModelPath,
     texts: Texts = None,
@@ -131,7 +134,8 @@ def classify(
     pair = reading.pop("pair", None) if texts else None
     if not (data := _source(texts, input, reading)):
         raise OptionError("Pass TEXT to classify, or --input FILE.")
-    loaded = _load(model, "classify", options, texts)
+    usage = pick(ClassifyOptions, options)
+    loaded = _load(model, "classify", options, None if usage else texts)
     if texts and loaded.reads_pairs and pair is None:
         if len(texts) != 2:
             raise OptionError('This model reads pairs: pass "TEXT" --pair "OTHER TEXT".')
@@ -141,7 +145,8 @@ def classify(
             [{"text": text, "pair": pair} for text in texts],
             {"text": "text", "pair": "pair"},
         )
-    _print(loaded.predict_each("classify", data, **reading, **output), "classify", as_json, output)
+    results = loaded.predict_each("classify", data, **reading, **output, **usage)
+    _print(results, "classify", as_json, output)
 
 
 def _print(results: Iterable[Any], task: str, as_json: bool, output: dict[str, Any]) -> None:
@@ -242,16 +247,58 @@ _add_verb("embed", "Print a vector for each TEXT.")
 
 
 @app.command("eval")
-@with_flags(OutputOptions, LabelOptions, *_SCORED_WITH, RuntimeOptions)
+@with_flags(EvalOptions, LabelOptions, *_SCORED_WITH, RuntimeOptions)
 def evaluate(
     task: TaskName, model: ModelPath, data: DataPath, as_json: AsJson = False, **options: Any
 ) -> None:
     """Score MODEL on DATA."""
-    reading = pick(LabelOptions, options) | pick(OutputOptions, options)
+    reading = pick(LabelOptions, options) | pick(EvalOptions, options)
     for group in _SCORED_WITH:
         reading |= pick(group, options)
     scores = _load(model, task, options).evaluate(task, data, **reading)
     print(show.json_line(scores) if as_json else show.scores(scores, ""))
+
+
+@app.command()
+@with_flags(RuntimeOptions)
+def attention(
+    model: ModelPath,
+    text: Annotated[str, typer.Argument(metavar="TEXT")],
+    out: Annotated[
+        str, typer.Option(metavar="FILE", help="An .html or .png file.")
+    ] = "attention.html",
+    pair: Annotated[str | None, typer.Option(help="The second text of a pair.")] = None,
+    target: Annotated[
+        str | None, typer.Option(help="What an encoder-decoder writes. By default, its own output.")
+    ] = None,
+    layer: Annotated[int | None, typer.Option(help="With --head, the one to show, from 1.")] = None,
+    head: Annotated[int | None, typer.Option(help="With --layer, the one to show, from 1.")] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace --out.")] = False,
+    **options: Any,
+) -> None:
+    """Draw what every head of MODEL attends to in TEXT."""
+    runtime = pick(RuntimeOptions, options) | {
+        "precision": "fp32"
+    }  # it is drawn from exact weights
+    from headway.views.attention import check_saving
+
+    check_saving(out, overwrite, layer, head)
+    headway.load(model, **runtime).attention(text, pair, target).save(out, overwrite, layer, head)
+    if "quiet" not in runtime:
+        print(f"Wrote {out}.", file=sys.stderr)
+
+
+@app.command()
+@with_flags(ServeOptions, RuntimeOptions)
+def serve(
+    models: Annotated[list[str], typer.Argument(metavar="MODEL...", help="Folders or hub names.")],
+    **options: Any,
+) -> None:
+    """Serve each MODEL over HTTP, with OpenAI's API and a playground."""
+    settings, runtime = ServeOptions.of(pick(ServeOptions, options)), pick(RuntimeOptions, options)
+    from headway.server.main import run
+
+    run(models, settings, RuntimeOptions.of(runtime))
 
 
 @app.command()

@@ -22,7 +22,8 @@ def with_flags(*groups: type[Options]) -> Callable[[Command], Command]:
             for declared in (each for each in fields(group) if each.name not in taken):
                 shown = typer.Option(
                     flag(declared.name),
-                    help=declared.metadata["help"],
+                    help=declared.metadata["help"]
+                    + f" By default, {declared.default}." * bool(declared.default),
                     rich_help_panel=group.__doc__,
                     show_default=False,
                 )

@@ -54,10 +54,20 @@ def result(task: str, fields: dict[str, Any]) -> str:
 
 def _classification(fields: dict[str, Any]) -> str:
     if "value" in fields:
-        return f"{fields['value']:.6g}"
-    labels = fields.get("labels", [fields["label"]])
-    found = [f"{visible(label)}\t{fields['scores'][label]:.4f}" for label in labels]
-    return "\t".join(found) or "(no label)"
+        found = [f"{fields['value']:.6g}"]
+    else:
+        labels = fields.get("labels", [fields["label"]])
+        found = [f"{visible(label)}\t{fields['scores'][label]:.4f}" for label in labels]
+    return "\n".join(["\t".join(found) or "(no label)", *_weights(fields.get("explanation", []))])
+
+
+def _weights(parts: list[dict[str, Any]], width: int = 12) -> Iterator[str]:
+    """Bars to the right for a word that speaks for the result, and to the left for one against."""
+    largest = max((abs(part["weight"]) for part in parts), default=0) or 1
+    for part in parts:
+        size = round(width * part["weight"] / largest)
+        bars = f"{'-' * -size:>{width}}|{'+' * size:<{width}}"
+        yield f"{part['weight']:+9.3f} {bars} {visible(part['text'])}"
 
 
 def _generation(fields: dict[str, Any]) -> str:

@@ -33,6 +33,16 @@ class Corpus:
             self._map.madvise(mmap.MADV_DONTNEED)  # or in time the whole file counts as our memory
         return tokens
 
+    def frequencies(self, vocabulary: int) -> np.ndarray:
+        """How often each token is a target."""
+        counts, total = np.zeros(vocabulary, np.int64), len(self.tokens)
+        for first in range(0, total, step := 1 << 20):
+            counts += np.bincount(
+                self.read(np.arange(first, min(first + step, total))), None, vocabulary
+            )
+        counts[self.tokens[0]] -= self.sequences
+        return counts
+
     @staticmethod
     def exists(path: Path) -> bool:
         return path.with_suffix(".json").exists()

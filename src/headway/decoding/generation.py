@@ -2,8 +2,10 @@
 
 import random
 from collections import deque
+from collections.abc import Generator as Yielding
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -11,7 +13,7 @@ import torch
 
 from headway.checkpoint.folder import Bundle
 from headway.config import Config
-from headway.decoding.loop import MAX_ROWS, Decoder
+from headway.decoding.loop import MAX_ROWS, Decoder, Loop, shared_loop
 from headway.decoding.pieces import TextStream
 from headway.decoding.sampling import Sampling
 from headway.decoding.sequence import Sequence
@@ -74,51 +76,59 @@ class Generator:
         self.settings = replace(settings, eos_token_id=ends)
         self.stops = options.stop or []
         self.growth = (preset or {}).get("growth")  # the most tokens to write for each one read
-        self.decoder = Decoder(bundle.network, runtime)
+        self.network, self.runtime = bundle.network, runtime
         self._has_met_unknown = False
 
-    def stream(self, prompt: list[int]) -> Iterator[str]:
+    @cached_property
+    def loop(self) -> Loop:
+        return shared_loop.get() or Decoder(self.network, self.runtime)
+
+    def stream(self, prompt: list[int]) -> Yielding[str, None, Generation]:
+        """Returns the result, less the text that it has given out."""
+        stream = self._start(prompt, eager=True)
+        while not stream.is_whole or stream.pieces:
+            self.loop.wait_until(lambda: stream.is_whole or bool(stream.pieces))
+            if stream.pieces:
+                yield stream.pieces.popleft()
+        return self._result(stream)
+
+    def tokens(self, prompt: list[int]) -> list[int]:
         stream = self._start(prompt)
-        while not stream.sequence.finish_reason:
-            self.decoder.step()
-            if piece := stream.read():
-                yield piece
+        self.loop.wait_until(lambda: stream.is_whole)
+        return stream.sequence.generated
 
     def results(self, prompts: Iterable[list[int]]) -> Iterator[Generation]:
         """In order. Prompts join the batch as others leave."""
         streams: deque[TextStream] = deque()
-        pieces: dict[Sequence, tuple[TextStream, list[str]]] = {}
-        coming = iter(prompts)
+        coming, waiting = iter(prompts), self.loop.waiting
         while True:
-            for ids in islice(coming, max(0, MAX_ROWS - len(self.decoder.waiting))):
-                streams.append(stream := self._start(ids))
-                pieces[stream.sequence] = stream, []
+            streams += map(self._start, islice(coming, max(0, MAX_ROWS - len(waiting))))
             if not streams:
                 return
-            for sequence in self.decoder.step():
-                if self.stops or sequence.finish_reason:  # else no need to decode yet
-                    stream, text = pieces[sequence]
-                    text.append(stream.read())
-            while streams and (reason := (sequence := streams[0].sequence).finish_reason):
-                streams.popleft()
-                result = Generation(
-                    "".join(pieces.pop(sequence)[1]), len(sequence.generated), reason
-                )
-                result.n_best = self._n_best(sequence)
-                yield result
+            before = len(waiting)
+            self.loop.wait_until(lambda: streams[0].is_whole or len(waiting) < before)  # noqa: B023
+            while streams and streams[0].is_whole:
+                yield self._result(streams.popleft())
 
-    def _start(self, prompt: list[int]) -> TextStream:
+    def _result(self, stream: TextStream) -> Generation:
+        sequence, text = stream.sequence, "".join(stream.pieces)
+        counted = len(sequence.generated), str(sequence.finish_reason)
+        return Generation(text, *counted, n_best=self._n_best(sequence))
+
+    def _start(self, prompt: list[int], eager: bool = False) -> TextStream:
         if self.tokenizer.unknown_id in prompt and not self._has_met_unknown:
             self._has_met_unknown = True
-            self.decoder.runtime.note(
+            self.runtime.note(
                 "An input has text outside the model's vocabulary, which it reads as [UNK]."
             )
         draws, source = random.Random(self.options.seed), prompt if self.start else None
         sequence = Sequence(self.start or prompt, self.settings, draws, source)
         if self.growth and not (self.options.max_new_tokens or self.options.min_new_tokens):
             sequence.limit = self.growth * len(prompt) + SPARE_TOKENS
-        self.decoder.waiting.append(sequence)
-        return TextStream(sequence, self.tokenizer, self.stops)
+        stream = TextStream(sequence, self.tokenizer, self.stops, eager)
+        sequence.after_step = stream.collect
+        self.loop.waiting.append(sequence)
+        return stream
 
     def _n_best(self, sequence: Sequence) -> list[Alternative]:
         found = []
@@ -130,8 +140,8 @@ class Generator:
     @torch.inference_mode()
     def likeliest(self, prompts: list[list[int]], count: int) -> list[Generation]:
         rows, sources = ([self.start] * len(prompts), prompts) if self.start else (prompts, None)
-        decoder = self.decoder
-        with Inference(decoder.network, decoder.runtime, sum(map(len, prompts))).active():
+        decoder = Decoder(self.network, self.runtime)
+        with Inference(self.network, self.runtime, sum(map(len, prompts))).active():
             odds = decoder.next_logits(rows, None, sources).softmax(dim=-1)
         top = odds[:, : len(self.tokenizer)].topk(min(count, len(self.tokenizer)))
         return [

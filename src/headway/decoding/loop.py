@@ -1,8 +1,9 @@
 """The one decoding loop. Sequences join and leave a running batch, each with its own settings."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from headway.decoding.sampling import choose, constrain
 from headway.decoding.sequence import Beam, Sequence
 from headway.engine import Inference
 from headway.nn import Cache, Packed, Transformer
-from headway.runtime import Runtime
+from headway.runtime import Runtime, memory_bytes
 
 MAX_ROWS = 256
 _CACHE_BYTES = 1 << 30  # no more sequences join a cache of about this size
@@ -21,27 +22,50 @@ _USUAL_NEW_TOKENS = 128
 Row = tuple[Sequence, Beam]
 
 
-class Decoder:
-    """The network's weights must not change while it lives."""
+class Loop(Protocol):
+    """What it takes to have sequences decoded."""
 
-    def __init__(self, network: Transformer, runtime: Runtime) -> None:
+    waiting: deque[Sequence]
+
+    def wait_until(self, ready: Callable[[], bool]) -> None: ...
+
+
+# A server sets this, so that each request joins a running `Decoder` rather than making its own.
+shared_loop: ContextVar[Loop | None] = ContextVar("shared loop", default=None)
+
+
+class Decoder:
+    """The network's weights must not change while it lives.
+
+    A `lasting` one cannot know its work in advance, and allows for every sequence's full length.
+    """
+
+    def __init__(self, network: Transformer, runtime: Runtime, lasting: bool = False) -> None:
         self.network, self.runtime, config = network, runtime, network.config
         self.context = config.max_len
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
-        self.cache: Any = Cache()
-        self._inference: Inference | None = None
+        self._inference = Inference.without_end(network, runtime) if lasting else None
+        self.cache: Any = self._inference.new_cache() if self._inference else Cache()
+        self._new_tokens = self.context if lasting else _USUAL_NEW_TOKENS
         a_token = 8 * config.decoder_layers * (config.kv_heads or config.num_heads) * config.d_k
-        self._most_tokens = _CACHE_BYTES // a_token
+        self._most_tokens = max(_CACHE_BYTES, lasting * memory_bytes() // 4) // a_token
+
+    def wait_until(self, ready: Callable[[], bool]) -> None:
+        while not ready():
+            self.step()
 
     @torch.inference_mode()
-    def step(self) -> list[Sequence]:
-        """Advance the running sequences by one token each, and return them."""
+    def step(self) -> None:
+        """Advance the running sequences by one token each."""
         inference = self._inference or self._plan_for(self.waiting)
         with inference.active():
-            return self._step(inference)
+            self._step(inference)
+        for sequence in self.running:
+            if sequence.after_step:
+                sequence.after_step()
 
-    def _step(self, inference: Inference) -> list[Sequence]:
+    def _step(self, inference: Inference) -> None:
         rows = self._rows_that_stay()
         if rows:
             logits = self.next_logits([beam.tokens[-1:] for _, beam in rows], self.cache)
@@ -55,7 +79,6 @@ class Decoder:
             self.cache.join(fresh)
             _extend(rows, count, logits, inference)
             count += len(rows)
-        return self.running
 
     def _plan_for(self, sequences: Iterable[Sequence]) -> Inference:
         new = [min(x.settings.max_new_tokens, x.limit, _USUAL_NEW_TOKENS) for x in sequences]
@@ -120,7 +143,7 @@ class Decoder:
     def _size(self, sequence: Sequence) -> float:
         """About how many tokens each of its rows will hold."""
         settings = sequence.settings
-        own = len(sequence.prompt) + min(settings.max_new_tokens, _USUAL_NEW_TOKENS)
+        own = len(sequence.prompt) + min(settings.max_new_tokens, sequence.limit, self._new_tokens)
         return own + len(sequence.source or ()) / settings.num_beams
 
     def _history(self, sequence: Sequence, beam: Beam) -> list[int]:

@@ -1,5 +1,7 @@
 """Turning a growing sequence of tokens into pieces of text that are safe to show."""
 
+from collections import deque
+
 from headway.decoding.sequence import Sequence
 from headway.text.tokenizer import Tokenizer
 
@@ -9,8 +11,12 @@ _LOOK_BACK = 6  # tokens: enough for the bytes of one character, and for the spa
 class TextStream:
     """The pieces never split a character or show part of a stop string."""
 
-    def __init__(self, sequence: Sequence, tokenizer: Tokenizer, stops: list[str]) -> None:
-        self.sequence, self.tokenizer, self.stops = sequence, tokenizer, stops
+    def __init__(
+        self, sequence: Sequence, tokenizer: Tokenizer, stops: list[str], eager: bool = False
+    ) -> None:
+        self.sequence, self.tokenizer, self.stops, self.eager = sequence, tokenizer, stops, eager
+        self.pieces: deque[str] = deque()
+        self.is_whole = False
         # A token's text depends on those before it.
         self.before = [i for i in sequence.prompt[-_LOOK_BACK:] if i != tokenizer.start_id]
         self.special = sequence.source is None  # an encoder-decoder writes its own frame
@@ -18,6 +24,13 @@ class TextStream:
             self.before = []
         self.decoded = 0  # generated tokens
         self.held = ""
+
+    def collect(self) -> None:
+        """After each step. Unless `eager`, text is decoded only when something depends on it."""
+        if (self.eager or self.stops or self.sequence.finish_reason) and (piece := self.read()):
+            self.pieces.append(piece)
+        if self.sequence.finish_reason:
+            self.sequence.after_step, self.is_whole = None, True
 
     def read(self) -> str:
         """The text that has become certain. A stop string finishes the sequence."""

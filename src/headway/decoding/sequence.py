@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -33,6 +34,7 @@ class Sequence:
     generated: list[int] = field(default_factory=list)  # with beams, filled only at the end
     finish_reason: str | None = None  # whoever sets it takes the sequence out of the batch
     finished: list[Candidate] = field(default_factory=list)  # of beams, the best first
+    after_step: Callable[[], None] | None = None  # it may finish the sequence
 
     def __post_init__(self) -> None:
         self.beams = [Beam(self.generated)]

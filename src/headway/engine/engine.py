@@ -23,6 +23,10 @@ from headway.kernels.simd import HAS_BF16, LANES
 from headway.kernels.tiles import BF16, FP32, INT8
 from headway.nn import Packed, Transformer
 from headway.nn.linear import Linear
+from headway.nn.stack import Stack
+
+# In a deep pre-norm encoder, the lower layers' rounding grows until it flips over 1% of labels.
+_TOP_LAYERS_IN_INT8 = 10
 
 
 class Engine(Weights):
@@ -39,19 +43,27 @@ class Engine(Weights):
         self._store, self._lock = Store(), threading.Lock()
         self._panels: dict[Tensor, Panels] = {}
         self._matrices: set[Tensor] = set()
+        self._spared: dict[Stack, set[Tensor]] = {}  # from int8
         self._programs: dict[Any, Program] = {}
 
     def panels_of(self, weight: Tensor) -> Panels:
         if weight not in self._panels:
+            spared = any(weight in each for each in self._spared.values())
             with torch.autocast("cpu", enabled=False):
-                self._panels[weight] = Panels(weight, self.kind, self._store)
+                kind = self.attention_kind if spared else self.kind
+                self._panels[weight] = Panels(weight, kind, self._store)
         return self._panels[weight]
+
+    def _spare_lower_layers(self, stack: Stack) -> None:
+        if self.config.norm_first and not self.config.decoder_layers and stack not in self._spared:
+            self._spared[stack] = set(stack.layers[:-_TOP_LAYERS_IN_INT8].parameters())
 
     def take_over(self, network: Transformer, weight: Tensor) -> None:
         """Keep our copy of this weight, if we would make one, and free the weight itself."""
         self._matrices = self._matrices or {
             module.weight for module in network.modules() if isinstance(module, Linear)
         }
+        self._spare_lower_layers(network.stacks[0])
         tables = [x for x in network.stacks if getattr(x.embedding, "weight", None) is weight]
         if multiplies := weight in self._matrices:
             self.panels_of(weight)
@@ -85,6 +97,7 @@ class Engine(Weights):
 
     def run(self, layers: Callable[..., Tensor], *arguments: Any) -> Tensor:
         stack, x, tokens, causal, memory, source, rotations, bias, cache, only = arguments
+        self._spare_lower_layers(stack)
         if not (self.replays and isinstance(tokens, Packed)):
             return layers(*arguments)
         tensors = {"x": x, "memory": memory}

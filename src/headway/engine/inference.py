@@ -1,5 +1,7 @@
 """Choosing how a job without gradients is done: its arithmetic, and whether on the engine."""
 
+import ctypes
+import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -62,6 +64,8 @@ def straight_to_engine(
         network = read(engine.take_over if engine else lambda *_: None)
     if engine:
         _kept[network] = _Kept({arithmetic: engine}, only=arithmetic)
+        if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+            trim(0)  # glibc would keep the memory that the fp32 weights passed through
     return network
 
 
@@ -140,6 +144,11 @@ class Inference:
         self.tokens_at_once = _TOKENS_AT_ONCE if self._replays else runtime.tokens_at_once
         self.ranking: Any = self.engine.ranking if self.engine else plain
         self._pool: Any = None
+
+    @classmethod
+    def without_end(cls, network: Transformer, runtime: Runtime) -> "Inference":
+        """For small passes, so many that any preparation repays itself."""
+        return cls(network, runtime, tokens=1e9, passes=1e9)
 
     def _engine(self, arithmetic: str, seconds: float) -> "Engine | None":
         runtime, kept = self.runtime, self._kept

@@ -17,12 +17,13 @@ from headway.nn import Transformer
 from headway.options import (
     Data,
     DataOptions,
+    EvalOptions,
     LabelOptions,
-    OutputOptions,
     TrainOptions,
     refuse_unused,
 )
 from headway.runtime import Runtime
+from headway.tasks.findings import Findings, Scored
 from headway.tasks.networks import add_tokens, initial_network
 from headway.text.tokenizer import Tokenizer
 
@@ -99,6 +100,10 @@ class Task(ABC):
     def check_model(self, config: Config) -> None:
         """Refuse a model that cannot do this task."""
 
+    def suits(self, bundle: Bundle) -> bool:
+        """Whether a model that `check_model` accepts can do this task with no special prompt."""
+        return True
+
     def with_files_read(self, usage: Any, options: DataOptions) -> Any:
         """The task's own options, with no file left to read: a pipe would serve only one part."""
         return usage
@@ -128,9 +133,9 @@ class Task(ABC):
         data: Data,
         options: LabelOptions,
         usage: Any,
-        output: OutputOptions,
+        output: EvalOptions,
         runtime: Runtime,
-    ) -> dict[str, Any]:
+    ) -> Scored:
         """Read, encode and score."""
 
     def check_reading(self, options: DataOptions) -> None:
@@ -178,8 +183,11 @@ class Trainable(Task):
         return examples.tokens
 
     @abstractmethod
-    def conclude(self, bundle: Bundle, splits: dict[str, Any], runtime: Runtime) -> None:
-        """Make the trained model ready for use, and enter its final scores in its `info`."""
+    def conclude(self, bundle: Bundle, splits: dict[str, Any], runtime: Runtime) -> Findings:
+        """Make the trained model ready for use, and enter its final scores in its `info`.
+
+        The findings are of the validation data if there is any, else of any test data.
+        """
 
 
 def starting_bundle(

@@ -1,9 +1,11 @@
 """One vector for each text, as sentence-transformers makes it."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -15,10 +17,13 @@ from headway.data.inputs import Inputs
 from headway.data.labelled import Labelled, read_labelled
 from headway.engine import Inference
 from headway.errors import DataError, ModelError
-from headway.options import Data, EmbedOptions, LabelOptions, OutputOptions
+from headway.options import Data, EmbedOptions, EvalOptions, LabelOptions
 from headway.runtime import Runtime
 from headway.tasks.base import Task
+from headway.tasks.classify import findings
 from headway.tasks.classify.metrics import of_numbers
+from headway.tasks.classify.splits import Rows
+from headway.tasks.findings import Findings, Scored
 from headway.tasks.reading import outputs
 from headway.tasks.results import around_faults, write_scored
 from headway.text.windows import Windows
@@ -58,6 +63,9 @@ class Embed(Task):
                 "Use a model such as sentence-transformers/all-MiniLM-L6-v2."
             )
 
+    def suits(self, bundle: Bundle) -> bool:
+        return "unsupported" not in bundle.info.get("embedding", {})
+
     def predict(
         self, bundle: Bundle, inputs: Inputs, usage: EmbedOptions, runtime: Runtime
     ) -> Iterator[Any]:
@@ -75,9 +83,9 @@ class Embed(Task):
         data: Data,
         options: LabelOptions,
         usage: EmbedOptions,
-        output: OutputOptions,
+        output: EvalOptions,
         runtime: Runtime,
-    ) -> dict[str, Any]:
+    ) -> Scored:
         source = self.read(data, options)
         for line in source.notes:
             runtime.note(line)
@@ -88,9 +96,9 @@ class Embed(Task):
         if output.output:
             results = map(Similarity, cosines.tolist())
             write_scored(source.table, source.places, source.skipped, results, output)
-        scores = of_numbers(cosines.numpy(), source.targets)
         counts = {"examples": len(cosines), "skipped": len(source.skipped)}
-        return counts | {name: scores[name] for name in ("spearman", "pearson")}
+        found = _findings(source, cosines.numpy()) if output.report else None
+        return Scored(counts | _correlations(cosines.numpy(), source), source.summary, found)
 
     def _vectors(
         self, bundle: Bundle, texts: list[str], usage: EmbedOptions, runtime: Runtime
@@ -110,3 +118,19 @@ class Embed(Task):
             documents = Documents.encode(cutter, part, None)
             found = outputs(inference, documents, None, Tensor.float, pooling)
             yield F.normalize(found) if design.get("normalize") else found
+
+
+def _correlations(similarities: np.ndarray, source: Labelled) -> dict[str, float]:
+    scores = of_numbers(similarities, source.targets)
+    return {name: scores[name] for name in ("spearman", "pearson")}
+
+
+def _findings(source: Labelled, cosines: np.ndarray) -> Findings:
+    sides = (
+        [set(re.findall(r"\w+", x.casefold())) for x in each]
+        for each in (source.texts, source.pairs or [])
+    )
+    shares = np.array([len(a & b) / (len(a | b) or 1) for a, b in zip(*sides, strict=True)])
+    found = Findings("the share of words in common", _correlations(shares, source))
+    by_rank = np.sort(source.targets)[cosines.argsort().argsort()]
+    return findings.of_numbers(Rows.of(source, source.targets), cosines, found, by_rank)

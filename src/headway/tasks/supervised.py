@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,12 +13,19 @@ from headway.checkpoint.folder import Bundle
 from headway.data.batches import Arrays
 from headway.data.dataset import Dataset, Example, compact, expanded
 from headway.nn import Transformer
-from headway.options import USE, Data, LabelOptions, OutputOptions, TrainOptions
+from headway.options import USE, Data, EvalOptions, LabelOptions, TrainOptions
 from headway.runtime import Runtime
 from headway.tasks import finetuning
 from headway.tasks.base import Plan, Recipe, Scores, Trainable
+from headway.tasks.findings import Findings, Scored
 from headway.tasks.finetuning import Start
 from headway.tasks.results import write_scored
+
+
+class Measured(NamedTuple):
+    examples: list[Example]
+    results: list[Any]  # one for each, if the scores rest on results
+    scores: dict[str, Any]
 
 
 @dataclass
@@ -27,6 +34,7 @@ class Held:
 
     examples: list[Example]
     plan: Any = None
+    latest: Measured | None = None  # by the last validation
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -67,12 +75,16 @@ class Supervised(Trainable):
     @abstractmethod
     def measure(
         self, bundle: Bundle, examples: list[Example], usage: Any, runtime: Runtime
-    ) -> tuple[list[Any], dict[str, Any]]:
-        """Each example's result, and the scores of them all."""
+    ) -> Measured: ...
 
-    def calibrate(self, bundle: Bundle, valid: Held, runtime: Runtime) -> dict[str, Any]:
+    @abstractmethod
+    def findings(self, bundle: Bundle, measured: Measured, runtime: Runtime) -> Findings: ...
+
+    def calibrate(self, bundle: Bundle, valid: Held, runtime: Runtime) -> Measured:
         """Fit what is left to the validation data, and give its final scores."""
-        return bundle.info["metrics"]["validation"]
+        if valid.latest and bundle.info["kept_step"] == bundle.info["steps"]:
+            return valid.latest
+        return self.measure_plainly(bundle, valid.examples, runtime)
 
     def prepare(
         self,
@@ -110,22 +122,23 @@ class Supervised(Trainable):
         return Held(expanded(read_json(folder / split)), plan)
 
     def score(self, network: Transformer, examples: Held, runtime: Runtime) -> Scores:
-        scores = self.scores_of(examples.bundle(network), examples.examples, runtime)
-        return {name: value for name, value in scores.items() if isinstance(value, float)}
+        examples.latest = self.measure_plainly(examples.bundle(network), examples.examples, runtime)
+        return {name: x for name, x in examples.latest.scores.items() if isinstance(x, float)}
 
-    def scores_of(
+    def measure_plainly(
         self, bundle: Bundle, examples: list[Example], runtime: Runtime
-    ) -> dict[str, Any]:
-        return self.measure(bundle, examples, USE[self.name](), runtime)[1]
+    ) -> Measured:
+        return self.measure(bundle, examples, USE[self.name](), runtime)
 
-    def conclude(self, bundle: Bundle, splits: dict[str, Any], runtime: Runtime) -> None:
-        metrics = bundle.info["metrics"]
+    def conclude(self, bundle: Bundle, splits: dict[str, Any], runtime: Runtime) -> Findings:
+        metrics, shown = bundle.info["metrics"], None
         if "validation" in metrics:
-            metrics["validation"] = self.calibrate(bundle, splits["valid"], runtime)
+            shown = self.calibrate(bundle, splits["valid"], runtime)
+            metrics["validation"] = shown.scores
         if test := splits.get("test"):
-            metrics["test"] = {"examples": len(test)} | self.scores_of(
-                bundle, test.examples, runtime
-            )
+            measured = self.measure_plainly(bundle, test.examples, runtime)
+            metrics["test"], shown = {"examples": len(test)} | measured.scores, shown or measured
+        return self.findings(bundle, shown, runtime) if shown else Findings()
 
     def evaluate(
         self,
@@ -133,22 +146,24 @@ class Supervised(Trainable):
         data: Data,
         options: LabelOptions,
         usage: Any,
-        output: OutputOptions,
+        output: EvalOptions,
         runtime: Runtime,
-    ) -> dict[str, Any]:
+    ) -> Scored:
         self.check_model(bundle.network.config)
         source = self.read(data, options, bundle.info["data"])
         return self.evaluate_read(bundle, source, usage, output, runtime)
 
     def evaluate_read(
-        self, bundle: Bundle, source: Dataset, usage: Any, output: OutputOptions, runtime: Runtime
-    ) -> dict[str, Any]:
+        self, bundle: Bundle, source: Dataset, usage: Any, output: EvalOptions, runtime: Runtime
+    ) -> Scored:
         for line in source.notes:
             runtime.note(line)
-        results, scores = self.measure(bundle, source.examples, usage, runtime)
+        measured = self.measure(bundle, source.examples, usage, runtime)
         if output.output:
-            write_scored(source.table, source.places, source.skipped, results, output)
-        return {"examples": len(source.examples), "skipped": len(source.skipped), **scores}
+            write_scored(source.table, source.places, source.skipped, measured.results, output)
+        counts = {"examples": len(source.examples), "skipped": len(source.skipped)}
+        findings = self.findings(bundle, measured, runtime) if output.report else None
+        return Scored(counts | measured.scores, source.summary, findings)
 
 
 def _splits(

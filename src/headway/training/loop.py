@@ -5,7 +5,7 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -73,6 +73,7 @@ class Trainer:
         self.order, self.checkpoint = Order(len(splits["train"]), recipe), checkpoint
         frozen = [weight for weight in network.parameters() if not weight.requires_grad]
         self.state = State(frozen_sum=sum(weight.flatten()[0].item() for weight in frozen))
+        self.also_record: Callable[[dict[str, Any]], None] = lambda record: None
 
     def run(self, save_every: int | None, display: Progress) -> str:
         """Train. Returns how it ended: finished, stopped early, interrupted or diverged."""
@@ -152,7 +153,7 @@ class Trainer:
         state, metric = self.state, self.recipe.best_by
         with self.average.evaluating():
             scores = self.task.score(self.average, self.splits["valid"], self.runtime)
-        state.history.append({"step": state.step, **{f"valid_{k}": v for k, v in scores.items()}})
+        self._record({"step": state.step, **{f"valid_{k}": v for k, v in scores.items()}})
         gain = scores[metric] - state.kept_scores[metric] if state.kept_scores else None
         if gain and not self.task.higher_is_better[metric]:
             gain = -gain
@@ -164,11 +165,15 @@ class Trainer:
                 state.validations_without_gain = 0
         return scores
 
+    def _record(self, record: dict[str, Any]) -> None:
+        self.state.history.append(record)
+        self.also_record(record)
+
     def _log(self, loss: float) -> None:
         state = self.state
         epoch = state.step * self.recipe.batch_size / len(self.splits["train"])
         record = {"step": state.step, "epoch": round(epoch, 3), "loss": loss}
-        state.history.append(record | {"seconds": round(self.clock.spent, 2)})
+        self._record(record | {"seconds": round(self.clock.spent, 2)})
         state.unlogged = []
         lowest = min(state.kept_loss, state.first_loss)
         wanted = state.kept_scores is None and self.size < _CHEAP_TO_KEEP

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from importlib.util import find_spec
 from typing import Any
 
 from headway.config import head_width
@@ -11,6 +12,7 @@ from headway.tasks.base import Source, Trainable
 
 # Options that do not change what is learned, so a resumed run may have others.
 _FREE = {"out", "overwrite", "resume", "save_every", "log_every", "device", "threads", "quiet"}
+_FREE.add("tensorboard")
 _MAY_BE_PATHS = {"base", "target", "valid_target", "test_target"}
 
 
@@ -32,6 +34,8 @@ def check_options(task: Trainable, options: TrainOptions) -> None:
         raise OptionError("--freeze and --lora keep pretrained weights, and scratch has none.")
     if options.best_by not in (None, *task.higher_is_better):
         raise OptionError(f"--best-by must be one of {', '.join(task.higher_is_better)}.")
+    if options.tensorboard and not find_spec("tensorboard"):
+        raise OptionError("--tensorboard needs a package that is missing: pip install tensorboard")
     if (options.lr or 0) * (options.weight_decay or 0) >= 1:
         raise OptionError("--lr times --weight-decay must be below 1, or steps erase the weights.")
 

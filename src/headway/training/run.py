@@ -25,11 +25,14 @@ from headway.nn import Transformer
 from headway.options import Data, TrainOptions, as_path
 from headway.runtime import Runtime
 from headway.tasks.base import Plan, Recipe, Source, Trainable
+from headway.tasks.findings import Findings
 from headway.training import adapters, request
+from headway.training.board import tensorboard
 from headway.training.checkpoints import Checkpoint
 from headway.training.loop import Trainer
 from headway.training.progress import Progress, duration
 from headway.training.schedule import Clock
+from headway.views.report import Report, command_for, write_beside
 
 _COMPLETE = ("finished", "stopped early")
 
@@ -43,6 +46,7 @@ class Run:
         self.may_replace = options.overwrite
         self.runtime = Runtime(options)
         self.request: dict[str, Any] = {}
+        self.findings = Findings()
 
     @cached_property
     def sources(self) -> dict[str, Source]:
@@ -173,7 +177,7 @@ class Run:
         if result["outcome"] not in _COMPLETE:
             splits.pop("test", None)
         if result["kept_step"]:
-            self.learner.conclude(bundle, splits, runtime)
+            self.findings = self.learner.conclude(bundle, splits, runtime)
         return bundle
 
     def _fit(
@@ -193,7 +197,10 @@ class Run:
         if self.checkpoint.has_state:
             trainer.restore()
             runtime.note(f"Resuming from step {trainer.state.step:,}.")
-        with Progress(runtime.quiet, bool(self.options.log_every)) as display:
+        with (
+            tensorboard(self.options.tensorboard, trainer.state.history) as trainer.also_record,
+            Progress(runtime.quiet, bool(self.options.log_every)) as display,
+        ):
             outcome = trainer.run(self.options.save_every, display)
         state, kept_step = trainer.state, trainer.state.step
         if state.kept_scores or outcome == "diverged":
@@ -219,6 +226,7 @@ class Run:
                 way_out = f"The trained model is in {self.checkpoint.model}."
             raise TrainingFailed(f"{error} {way_out}") from None
         self.checkpoint.clear()
+        self._report(bundle, self.out)
         if info["outcome"] == "stopped early":
             note(f"Stopped early: {info['recipe']['patience']} validations brought no gain.")
         if self.clock.left < -1:
@@ -229,6 +237,23 @@ class Run:
         )
         return bundle
 
+    def _report(self, bundle: Bundle, folder: Path) -> None:
+        info, options = bundle.info, self.options.given()
+        options = {name: x for name, x in options.items() if name not in ("overwrite", "resume")}
+        command = command_for(["train", self.task.name], self.data, options)
+        notes = self.sources["train"].notes
+        report = Report(
+            folder.resolve().name,
+            self.task.name,
+            command,
+            info["metrics"],
+            info["data"],
+            self.findings,
+            notes,
+            bundle,
+        )
+        self.runtime.note(write_beside(folder, report))
+
     def _stop_short(self, bundle: Bundle) -> NoReturn:
         """Save what there is, though never over an earlier model, and end the run."""
         info, checkpoint = bundle.info, self.checkpoint
@@ -238,6 +263,8 @@ class Run:
         if info["kept_step"]:
             free = not holds_model(self.out) or self._outcome_in_out() == "interrupted"
             save_folder(bundle, place := self.out if free else checkpoint.model)
+            if free:
+                self._report(bundle, place)
             kept = f"The last good model, from step {info['kept_step']:,}, is in {place}."
             kept += " A new run needs --overwrite." * diverged
         if diverged:

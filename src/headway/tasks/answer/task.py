@@ -24,13 +24,15 @@ from headway.nn import Transformer
 from headway.options import AnswerOptions, Data, DataOptions, LabelOptions, TrainOptions
 from headway.runtime import Runtime
 from headway.tasks.answer import metrics
+from headway.tasks.answer.findings import findings_of
 from headway.tasks.answer.predict import Answer, Answerer
 from headway.tasks.answer.windows import WINDOW, Cutter
+from headway.tasks.findings import Findings
 from headway.tasks.finetuning import Start, open_base
 from headway.tasks.reading import by_token
 from headway.tasks.results import around_faults
 from headway.tasks.sizing import new_encoder
-from headway.tasks.supervised import Held, Supervised
+from headway.tasks.supervised import Held, Measured, Supervised
 from headway.text.language import is_english
 
 # By whether the text is English. The first has already learned from SQuAD.
@@ -134,18 +136,20 @@ class Answering(Supervised):
 
     def measure(
         self, bundle: Bundle, examples: list[Example], usage: AnswerOptions, runtime: Runtime
-    ) -> tuple[list[Any], dict[str, Any]]:
+    ) -> Measured:
         if usage.context or usage.context_file:
             raise OptionError("eval takes each question's context from DATA.")
         answerer = Answerer(bundle, usage, runtime)
-        results = list(map(answerer.result, answerer.find(*_parts(examples))))
-        return results, metrics.measure([each.answer for each in results], _references(examples))
+        return _measured(examples, list(map(answerer.result, answerer.find(*_parts(examples)))))
+
+    def findings(self, bundle: Bundle, measured: Measured, runtime: Runtime) -> Findings:
+        return findings_of(measured.examples, measured.results)
 
     def closing_work(self, split: str, examples: Held) -> float:
         fits = split == "valid" and "no_answer_threshold" in examples.plan.info
         return examples.tokens * (1 + fits)
 
-    def calibrate(self, bundle: Bundle, valid: Held, runtime: Runtime) -> dict[str, Any]:
+    def calibrate(self, bundle: Bundle, valid: Held, runtime: Runtime) -> Measured:
         references = _references(valid.examples)
         if "no_answer_threshold" not in bundle.info or references.count([]) < _ENOUGH_TO_FIT:
             return super().calibrate(bundle, valid, runtime)
@@ -158,7 +162,7 @@ class Answering(Supervised):
         doubts = np.array([each.doubt for each in found]).clip(max=100)
         answerer.threshold = metrics.best_threshold(doubts, np.array(gains))
         bundle.info["no_answer_threshold"] = answerer.threshold
-        return metrics.measure([answerer.result(each).answer for each in found], references)
+        return _measured(valid.examples, list(map(answerer.result, found)))
 
     def with_files_read(self, usage: AnswerOptions, options: DataOptions) -> AnswerOptions:
         return replace(usage, context=_context(usage, options.encoding), context_file=None)
@@ -202,6 +206,11 @@ def _context(usage: AnswerOptions, encoding: str | None) -> str | None:
     if text is not None and len(checked_texts([text])[0]) > MAX_CELL:
         raise DataError(f"The context has over {MAX_CELL:,} characters. Pass a part of it.")
     return text
+
+
+def _measured(examples: list[Example], results: list[Answer]) -> Measured:
+    scores = metrics.measure([each.answer for each in results], _references(examples))
+    return Measured(examples, results, scores)
 
 
 def _parts(examples: list[Example]) -> tuple[list[str], list[str]]:

@@ -22,6 +22,7 @@ class Examples(Documents):
     scale: np.ndarray  # the spread and centre of numbers, which the network learns without
 
     latest: Any = field(default=None, init=False)  # the logits of the last validation
+    rows: Any = field(default=None, init=False)  # of those that are scored, for the report
 
     def to_results(self, kind: str, logits: Tensor | None = None) -> Affine:
         """From outputs to numbers or true odds. Calibrated, if given the logits of these rows."""

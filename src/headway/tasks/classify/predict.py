@@ -24,6 +24,15 @@ _TEXTS_AT_ONCE = 4096
 
 
 @dataclass
+class Contribution:
+    text: str  # a word or, in a long text, a run of them
+    part: str  # "text" or "pair"
+    start: int
+    end: int
+    weight: float  # what it adds to the label's log odds, or to the value
+
+
+@dataclass
 class Classification:
     """Fields that do not apply to the model's kind are None."""
 
@@ -32,6 +41,7 @@ class Classification:
     scores: dict[str, float] | None = None  # by label, likeliest first
     labels: list[str] | None = None  # all that reach their thresholds
     value: float | None = None
+    explanation: list[Contribution] | None = None
     error: str | None = None  # why an item of a list has no result
 
 

@@ -16,17 +16,28 @@ from headway.data.labelled import Labelled, read_labelled
 from headway.engine import Inference
 from headway.errors import OptionError
 from headway.nn import Transformer
-from headway.options import Data, DataOptions, LabelOptions, OutputOptions, TrainOptions
+from headway.options import (
+    ClassifyOptions,
+    Data,
+    DataOptions,
+    EvalOptions,
+    LabelOptions,
+    TrainOptions,
+    refuse_unused,
+)
 from headway.runtime import Runtime
 from headway.tasks import finetuning
 from headway.tasks.base import Plan, Scores, Trainable, starting_bundle
 from headway.tasks.classify import bases, fitting
 from headway.tasks.classify.examples import Examples, class_weights, lean_for, number_scale
+from headway.tasks.classify.explain import explained
+from headway.tasks.classify.findings import findings_of
 from headway.tasks.classify.head import start_head
 from headway.tasks.classify.labels import check_learnable, targets_for
 from headway.tasks.classify.metrics import HIGHER_IS_BETTER, METRICS, measure
 from headway.tasks.classify.predict import Classification, Classifier, check_can_classify, odds
-from headway.tasks.classify.splits import given_splits, with_validation
+from headway.tasks.classify.splits import Rows, given_splits, with_validation
+from headway.tasks.findings import Findings, Scored
 from headway.tasks.reading import by_document, outputs
 from headway.tasks.results import write_scored
 from headway.text.windows import Windows
@@ -74,12 +85,14 @@ class Classify(Trainable):
         weights = class_weights(targets, data.kind, start.config.num_labels, has_bias)
         scale = number_scale(targets, data.kind, has_bias)
         lean, splits = lean_for(weights, data.kind, options.best_by), {}
-        for name, (texts, pairs, targets) in rows.items():
+        for name, (texts, pairs, targets, _) in rows.items():
             documents = vars(Documents.encode(cutter, texts, pairs))
             splits[name] = Examples(
                 **documents, targets=targets, weights=weights, lean=lean, scale=scale
             )
             splits[name].save(folder / name)
+            if name != "train":
+                rows[name].save(folder / f"{name}.json")
         train, best_by = splits["train"], METRICS[data.kind][0]
         recipe = finetuning.plan_recipe(
             options, start, train, splits.get("valid"), operations_left(), best_by
@@ -90,7 +103,10 @@ class Classify(Trainable):
         return start.plan(recipe, data.summary | {"split": counts})
 
     def examples(self, folder: Path, split: str, plan: Plan) -> Examples | None:
-        return Examples.load(folder / split) if (folder / split).exists() else None
+        examples = Examples.load(folder / split) if (folder / split).exists() else None
+        if examples and split != "train":
+            examples.rows = Rows.load(folder / f"{split}.json", examples.targets)
+        return examples
 
     def start(self, plan: Plan, train: Examples, runtime: Runtime, resuming: bool) -> Bundle:
         bundle, stored = starting_bundle(plan, runtime, new_head=True)
@@ -108,20 +124,27 @@ class Classify(Trainable):
         scores = _calibrated(examples.latest, examples, network.config.label_kind, names)[2]
         return {name: value for name, value in scores.items() if isinstance(value, float)}
 
-    def conclude(self, bundle: Bundle, splits: dict[str, Examples], runtime: Runtime) -> None:
+    def conclude(self, bundle: Bundle, splits: dict[str, Examples], runtime: Runtime) -> Findings:
         network, info, kind = bundle.network, bundle.info, bundle.network.config.label_kind
         affine, thresholds = splits["train"].to_results(kind), np.full(len(info["labels"]), 0.5)
+        metrics, shown = info["metrics"], []
         if valid := splits.get("valid"):
             logits = valid.latest if info["kept_step"] == info["steps"] else None
             logits = _logits(network, valid, runtime) if logits is None else logits
             affine, thresholds, scores = _calibrated(logits, valid, kind, info["labels"])
-            info["metrics"]["validation"] = scores
+            metrics["validation"] = scores
+            shown.append((valid.rows, odds(affine(logits), kind), scores))
         affine.fold_into(network.head)
         if kind == "multi":
             info["thresholds"] = thresholds.tolist()
         if test := splits.get("test"):
             found = odds(_logits(network, test, runtime), kind)
-            info["metrics"]["test"] = measure(found, test.targets, kind, thresholds, info["labels"])
+            metrics["test"] = measure(found, test.targets, kind, thresholds, info["labels"])
+            shown.append((test.rows, found, metrics["test"]))
+        if not shown:
+            return Findings()
+        rows, found, scores = shown[0]
+        return findings_of(rows, found, kind, thresholds, info["labels"], scores["baseline"])
 
     def check_model(self, config: Config) -> None:
         check_can_classify(config)
@@ -136,9 +159,14 @@ class Classify(Trainable):
         return Inputs.of(*parts_of(items, like))
 
     def predict(
-        self, bundle: Bundle, inputs: Inputs, usage: Any, runtime: Runtime
+        self, bundle: Bundle, inputs: Inputs, usage: ClassifyOptions, runtime: Runtime
     ) -> Iterator[Any]:
-        return Classifier(bundle, runtime).each(inputs.texts, inputs.pairs, inputs.faults)
+        model = Classifier(bundle, runtime)
+        return (
+            explained(model, inputs)
+            if usage.explain
+            else model.each(inputs.texts, inputs.pairs, inputs.faults)
+        )
 
     def evaluate(
         self,
@@ -146,9 +174,10 @@ class Classify(Trainable):
         data: Data,
         options: LabelOptions,
         usage: Any,
-        output: OutputOptions,
+        output: EvalOptions,
         runtime: Runtime,
-    ) -> dict[str, Any]:
+    ) -> Scored:
+        refuse_unused(usage, ["explain"], "eval")
         model = Classifier(bundle, runtime)
         if options.kind not in (None, model.kind):
             raise OptionError(f"This model's --kind is {model.kind}, not {options.kind}.")
@@ -161,7 +190,12 @@ class Classify(Trainable):
         if output.output:
             write_scored(source.table, source.places, source.skipped, model.results(found), output)
         scores = measure(found, targets, model.kind, model.thresholds, model.labels)
-        return {"examples": len(targets), "skipped": len(source.skipped), **scores}
+        findings = None
+        if output.report:
+            of_model = model.kind, model.thresholds, model.labels
+            findings = findings_of(Rows.of(source, targets), found, *of_model, scores["baseline"])
+        counts = {"examples": len(targets), "skipped": len(source.skipped)}
+        return Scored(counts | scores, source.summary, findings)
 
 
 def _logits(network: Transformer, examples: Examples, runtime: Runtime) -> Tensor:

@@ -1,6 +1,5 @@
 """Training and scoring a tagger."""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -24,12 +23,14 @@ from headway.options import Data, DataOptions, LabelOptions, TrainOptions
 from headway.runtime import Runtime
 from headway.tasks.base import Plan, starting_bundle
 from headway.tasks.classify.labels import listed, places_among
+from headway.tasks.findings import Findings
 from headway.tasks.finetuning import Start, open_base
 from headway.tasks.reading import by_token
 from headway.tasks.results import around_faults
 from headway.tasks.sizing import new_encoder
-from headway.tasks.supervised import Held, Supervised
+from headway.tasks.supervised import Held, Measured, Supervised
 from headway.tasks.tag.predict import Tagger, Tagging, windows_of
+from headway.tasks.tag.scores import findings_of, scores_of
 from headway.text.language import is_english
 from headway.text.passages import read_passages
 from headway.text.windows import Windows
@@ -149,36 +150,40 @@ class Tag(Supervised):
 
     def measure(
         self, bundle: Bundle, examples: list[Example], usage: Any, runtime: Runtime
-    ) -> tuple[list[Any], dict[str, Any]]:
+    ) -> Measured:
         tagger = Tagger(bundle, runtime)
-        names = _matched(sorted({span[2] for x in examples for span in x.answers}), tagger.labels)
+        names = _names(examples, tagger)
         results = list(tagger.results([example.text for example in examples]))
-        return results, _scores(results, examples, names)
+        return Measured(examples, results, scores_of(results, examples, names))
+
+    def findings(self, bundle: Bundle, measured: Measured, runtime: Runtime) -> Findings:
+        names = _names(measured.examples, Tagger(bundle, runtime))
+        return findings_of(measured.results, measured.examples, names)
 
     def closing_work(self, split: str, examples: Held) -> float:
         return examples.tokens * (1 + (split == "valid"))
 
     @torch.no_grad()
-    def calibrate(self, bundle: Bundle, valid: Held, runtime: Runtime) -> dict[str, Any]:
+    def calibrate(self, bundle: Bundle, valid: Held, runtime: Runtime) -> Measured:
         """The likeliest tag is seldom best for F1, so O's logit moves to where that peaks."""
         tagger, texts = Tagger(bundle, runtime), [example.text for example in valid.examples]
-        labels = [span[2] for example in valid.examples for span in example.answers]
-        found, names = list(tagger.logits(texts)), _matched(sorted(set(labels)), tagger.labels)
+        entities = sum(len(example.answers) for example in valid.examples)
+        found, names = list(tagger.logits(texts)), _names(valid.examples, tagger)
         outside = np.eye(len(tagger.tags), dtype=np.float32)[0]
 
-        def scores_at(lean: float) -> dict[str, Any]:
+        def measured_at(lean: float) -> tuple[float, Measured]:
             pairs = zip(texts, found, strict=True)
             results = [
                 tagger.result(x, words, logits + lean * outside) for x, (words, logits) in pairs
             ]
-            return _scores(results, valid.examples, names)
+            return lean, Measured(
+                valid.examples, results, scores_of(results, valid.examples, names)
+            )
 
-        tried = {
-            lean: scores_at(lean) for lean in _LEANS[: 1 if len(labels) < _ENOUGH_TO_FIT else None]
-        }
-        best = max(tried, key=lambda lean: tried[lean]["f1"])
-        bundle.network.head.projection.bias[0] += best
-        return tried[best]
+        tried = map(measured_at, _LEANS[: 1 if entities < _ENOUGH_TO_FIT else None])
+        lean, measured = max(tried, key=lambda each: each[1].scores["f1"])
+        bundle.network.head.projection.bias[0] += lean
+        return measured
 
     def inputs(self, data: Data, options: DataOptions, usage: Any, like: dict[str, Any]) -> Inputs:
         return read_to_tag(data, options, like)
@@ -201,6 +206,10 @@ def _inherit_tags(projection: torch.nn.Linear, stored: Stored, tags: list[str]) 
         projection.load_state_dict({k: x[places] for k, x in stored.projection().items()})
 
 
+def _names(examples: list[Example], tagger: Tagger) -> dict[str, str]:
+    return _matched(sorted({span[2] for x in examples for span in x.answers}), tagger.labels)
+
+
 def _matched(labels: list[str], known: list[str]) -> dict[str, str]:
     """The model's spelling of each label."""
     places = places_among(labels, known)
@@ -210,22 +219,3 @@ def _matched(labels: list[str], known: list[str]) -> dict[str, str]:
             f"Its labels are {listed(known)}. Rename or remove the others."
         )
     return {label: known[place or 0] for label, place in zip(labels, places, strict=True)}
-
-
-def _scores(
-    results: list[Tagging], examples: list[Example], names: dict[str, str]
-) -> dict[str, Any]:
-    """An entity is right if its start, end and label all are."""
-    said = {(n, x.start, x.end, x.label) for n, each in enumerate(results) for x in each.entities}
-    wanted = {(n, a, b, names[x]) for n, each in enumerate(examples) for a, b, x in each.answers}
-    counts = [Counter(span[3] for span in spans) for spans in (said & wanted, said, wanted)]
-
-    def scores(right: int, said: int, wanted: int) -> dict[str, float]:
-        totals = {"precision": said, "recall": wanted, "f1": (said + wanted) / 2}
-        return {name: 100 * right / (total or 1) for name, total in totals.items()}
-
-    classes = {
-        label: scores(*(each[label] for each in counts)) | {"examples": counts[2][label]}
-        for label in sorted(counts[1] | counts[2])
-    }
-    return scores(*(each.total() for each in counts)) | {"classes": classes}

@@ -1,9 +1,11 @@
 """Learning to complete prompts and to reply in chats. Only the reply's tokens count."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
+
+import numpy as np
 
 from headway.checkpoint.folder import Bundle
 from headway.data.dataset import Dataset, Example
@@ -11,10 +13,12 @@ from headway.data.lessons import Lesson, Lessons
 from headway.errors import ModelError, OptionError
 from headway.options import TrainOptions
 from headway.runtime import Runtime
+from headway.tasks.findings import Case, Findings, excerpt, spread
 from headway.tasks.finetuning import Start
-from headway.tasks.writing import bases
+from headway.tasks.supervised import Held, Measured
+from headway.tasks.writing import bases, likelihood
 from headway.tasks.writing.framing import Framing
-from headway.tasks.writing.prompts import Generating
+from headway.tasks.writing.prompts import Generating, Prompter
 from headway.tasks.writing.task import Writing, target_lengths
 from headway.text.chat import PLAIN_TEMPLATE, chat_for
 from headway.text.tokenizer import Tokenizer
@@ -78,7 +82,7 @@ class Complete(Generating, Writing):
 
     def measure(
         self, bundle: Bundle, examples: list[Example], usage: Any, runtime: Runtime
-    ) -> tuple[list[Any], dict[str, Any]]:
+    ) -> Measured:
         """The end token counts as one byte."""
         generation = bundle.generation
         if bundle.network.config.is_encoder_decoder:
@@ -87,17 +91,30 @@ class Complete(Generating, Writing):
         bundle = replace(bundle, info=bundle.info | {"prompt": own or {}}, generation=generation)
         nats, tokens = self.nats(bundle, examples, runtime)
         size = sum(len(reply.encode()) + 1 for reply in _replies(examples))
-        return [], likelihood_scores(nats, tokens, size)
+        return Measured(examples, [], likelihood.likelihood_scores(nats, tokens, size))
+
+    def closing_work(self, split: str, examples: Held) -> float:
+        prompts = likelihood.SAMPLES * examples.tokens / len(examples)
+        return examples.tokens + prompts + likelihood.SAMPLING_WORK
+
+    def findings(self, bundle: Bundle, measured: Measured, runtime: Runtime) -> Findings:
+        examples, tokenizer = measured.examples, bundle.tokenizer
+        shown = [examples[place] for place in spread(len(examples), likelihood.SAMPLES)]
+        results = Prompter(bundle, likelihood.SAMPLING, runtime, [x.text for x in shown]).results()
+        samples = [
+            Case(*_last_exchange(example), x.text + " …" * (x.finish_reason == "length"))
+            for example, x in zip(shown, results, strict=True)
+        ]
+        rows = tokenizer.encode_targets(_replies(examples))
+        counts = np.bincount([token for ids in rows for token in (*ids, tokenizer.end_id)])
+        return likelihood.findings_of(counts, measured.scores["bytes"], samples)
 
 
-def likelihood_scores(nats: float, tokens: int, size: int) -> dict[str, Any]:
-    return {
-        "loss": nats / tokens,
-        "perplexity": math.exp(min(nats / tokens, 700)),
-        "bits_per_byte": nats / math.log(2) / size,
-        "tokens": tokens,
-        "bytes": size,
-    }
+def _last_exchange(example: Example) -> tuple[str, str]:
+    if isinstance(example.text, str):
+        return excerpt(example.text), excerpt(example.answers[0])
+    *_, (asked, reply) = (x for x in pairwise(example.text) if x[1]["role"] == "assistant")
+    return excerpt(asked["content"]), excerpt(reply["content"])
 
 
 def _replies(examples: list[Example]) -> list[str]:

@@ -16,24 +16,26 @@ from headway.data.corpus import Corpus, CorpusWriter
 from headway.data.dataset import Dataset
 from headway.data.split import Split, default_fraction
 from headway.data.text import Text
+from headway.decoding.generation import Generator
 from headway.engine import Inference
 from headway.errors import DataError, ModelError, OptionError
 from headway.nn import Transformer
 from headway.options import (
     Data,
+    EvalOptions,
     GenerateOptions,
     LabelOptions,
-    OutputOptions,
     TrainOptions,
     refuse_unused,
 )
 from headway.runtime import Runtime
 from headway.tasks import finetuning, sizing
 from headway.tasks.base import Plan, Scores, Trainable
+from headway.tasks.findings import Case, Findings, Scored, spread
 from headway.tasks.finetuning import Start
 from headway.tasks.recipe import plan_recipe
-from headway.tasks.writing import bases
-from headway.tasks.writing.complete import Complete, likelihood_scores
+from headway.tasks.writing import bases, likelihood
+from headway.tasks.writing.complete import Complete
 from headway.tasks.writing.prompts import Generating
 from headway.text.learn import frame_with, learn_tokenizer
 from headway.text.tokenizer import Tokenizer
@@ -122,12 +124,17 @@ class Generate(Generating):
                 chosen = np.arange(first, min(first + step, len(examples)))
                 for batch in examples.batches(chosen, runtime.tokens_at_once):
                     nats += self.loss(network, batch.to(runtime.device), examples).item()
-        scores = likelihood_scores(nats, corpus.targets, corpus.counts["bytes"])
+        scores = likelihood.likelihood_scores(nats, corpus.targets, corpus.counts["bytes"])
         return scores | {"unknown_tokens": corpus.counts["unknown"]}
 
-    def conclude(self, bundle: Bundle, splits: dict[str, Any], runtime: Runtime) -> None:
+    def closing_work(self, split: str, examples: ScoringWindows) -> float:
+        return examples.tokens + likelihood.SAMPLING_WORK
+
+    def conclude(self, bundle: Bundle, splits: dict[str, Any], runtime: Runtime) -> Findings:
         if "test" in splits:
             bundle.info["metrics"]["test"] = self.score(bundle.network, splits["test"], runtime)
+        scored = splits.get("valid") or splits.get("test")
+        return _findings(bundle, scored.corpus, runtime) if scored else Findings()
 
     def evaluate(
         self,
@@ -135,9 +142,9 @@ class Generate(Generating):
         data: Data,
         options: LabelOptions,
         usage: GenerateOptions,
-        output: OutputOptions,
+        output: EvalOptions,
         runtime: Runtime,
-    ) -> dict[str, Any]:
+    ) -> Scored:
         self.check_model(config := bundle.network.config)
         refuse_unused(usage, usage.given(), "eval generate, which scores the odds of given text")
         if output.output:
@@ -157,7 +164,32 @@ class Generate(Generating):
             _note_unknown("the", corpus, runtime)
             windows = ScoringWindows(corpus, bundle.info.get("window", config.max_len))
             scores = self.score(bundle.network, windows, runtime)
-        return {"examples": text.examples, **scores, "unit": text.unit}
+            findings = _findings(bundle, corpus, runtime) if output.report else None
+        return Scored(
+            {"examples": text.examples, **scores, "unit": text.unit}, text.summary, findings
+        )
+
+
+def _findings(bundle: Bundle, corpus: Corpus, runtime: Runtime) -> Findings:
+    """The model goes on from the start of an example, or from within running text."""
+    tokenizer, offsets, new = (
+        bundle.tokenizer,
+        corpus.offsets,
+        likelihood.SAMPLING.max_new_tokens or 0,
+    )
+    prompts, references = [], []
+    for place in spread(len(corpus.tokens), likelihood.SAMPLES):
+        start, end = offsets[(after := offsets.searchsorted(place, "right")) - 1 : after + 1]
+        first = start if end - start <= 2 * new else min(place, end - 2 * new)
+        ids = corpus.read(np.arange(first, min(end, first + 2 * new))).tolist()
+        if (prompt := ids[: max(1, len(ids) // 2)]) not in prompts:
+            prompts.append(prompt)
+            references.append(tokenizer.decode(ids)[len(tokenizer.decode(prompt)) :])
+    results = Generator(bundle, likelihood.SAMPLING, runtime).results(prompts)
+    samples = list(map(Case, map(tokenizer.decode, prompts), references, (x.text for x in results)))
+    return likelihood.findings_of(
+        corpus.frequencies(len(tokenizer)), corpus.counts["bytes"], samples
+    )
 
 
 def _pretrained(source: Text, options: TrainOptions, runtime: Runtime) -> Start:

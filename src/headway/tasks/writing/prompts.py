@@ -1,5 +1,6 @@
 """What `generate` reads, and how it prompts a model, however that was trained."""
 
+from collections.abc import Generator as Yielding
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import chain
@@ -15,7 +16,7 @@ from headway.data.table import is_table, read_table
 from headway.data.text import Text, checked_texts
 from headway.decoding.generation import Generation, Generator, check_can_generate
 from headway.decoding.loop import MAX_ROWS
-from headway.errors import DataError, OptionError
+from headway.errors import DataError, LimitError, OptionError
 from headway.options import Data, DataOptions, GenerateOptions, LabelOptions, refuse_unused
 from headway.runtime import Runtime
 from headway.tasks.base import Trainable
@@ -87,23 +88,24 @@ class Generating(Trainable):
 
 
 class Prompter:
+    """A prompt that is too long loses its start or, with `whole`, is refused."""
+
     def __init__(
-        self, bundle: Bundle, usage: GenerateOptions, runtime: Runtime, prompts: list[Any]
+        self,
+        bundle: Bundle,
+        usage: GenerateOptions,
+        runtime: Runtime,
+        prompts: list[Any],
+        whole: bool = False,
     ) -> None:
         check_can_generate(bundle.network.config)
-        self.tokenizer, self.usage, self.runtime, self.prompts = (
-            bundle.tokenizer,
-            usage,
-            runtime,
-            prompts,
-        )
+        self.tokenizer, self.usage, self.runtime = bundle.tokenizer, usage, runtime
+        self.prompts, self.whole, self.tokens_read = prompts, whole, 0
         chats = usage.chat or not all(isinstance(prompt, str) for prompt in prompts)
         if usage.system is not None and not chats:
             raise OptionError("--system goes with --chat.")
-        self.generator, self.context = (
-            Generator(bundle, usage, runtime),
-            bundle.network.config.max_len,
-        )
+        self.generator = Generator(bundle, usage, runtime)
+        self.context = bundle.network.config.max_len
         if chats and (end := chat_for(self.tokenizer).end_of_turn()) is not None:
             settings = self.generator.settings
             self.generator.settings = replace(
@@ -118,14 +120,16 @@ class Prompter:
         self.trims = chats
         self._noted: set[str] = set()
 
-    def stream(self) -> Iterator[str]:
-        begun = not self.trims
-        for piece in self.generator.stream(self._encode(self.prompts)[0]):
-            if (
-                piece := piece if begun else piece.lstrip(" ")
-            ):  # a template's space, not the reply's
-                begun = True
-                yield piece
+    def stream(self) -> Yielding[str, None, Generation]:
+        """Of the first prompt."""
+        begun, pieces = not self.trims, self.generator.stream(self._encode(self.prompts[:1])[0])
+        try:
+            while not begun:
+                if begun := bool(piece := next(pieces).lstrip(" ")):  # the space is the template's
+                    yield piece
+        except StopIteration as end:
+            return end.value
+        return (yield from pieces)
 
     def results(self) -> Iterator[Generation]:
         count = self.usage.next_tokens
@@ -150,10 +154,16 @@ class Prompter:
             ids if own else self._chat(x) for ids, x, own in zip(rows, prompts, plain, strict=True)
         ]
         if any(len(ids) > context for ids in rows):
+            if self.whole:
+                raise LimitError(
+                    f"A prompt is longer than the model's context of {context:,} tokens."
+                )
             self._note(
                 f"A prompt is longer than the model's context: it sees the last {context} tokens."
             )
-        return [ids[-context:] or [self.tokenizer.start_id] for ids in rows]
+        rows = [ids[-context:] or [self.tokenizer.start_id] for ids in rows]
+        self.tokens_read += sum(map(len, rows))
+        return rows
 
     def _chat(self, prompt: str | Messages) -> list[int]:
         """The oldest turns give way where a reply would have little room."""
@@ -168,7 +178,7 @@ class Prompter:
         while True:
             ids = chat_for(self.tokenizer).prompt(system + turns)
             asked = [place for place, turn in enumerate(turns) if place and turn["role"] == "user"]
-            if len(ids) <= room or not asked:
+            if len(ids) <= room or not asked or self.whole:
                 return ids
             self._note("The conversation has outgrown the model's context: its start is left out.")
             turns = turns[asked[len(asked) * (len(ids) - room) // len(ids)] :]

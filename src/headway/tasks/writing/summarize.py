@@ -103,6 +103,13 @@ class Summarize(Rewriting):
     def compare(self, texts: list[str], references: list[list[str]]) -> dict[str, Any]:
         return rouge(texts, references)
 
+    def trivially(self, examples: list[Example]) -> tuple[str, list[str]]:
+        size = round(np.mean([len(example.answers[0]) for example in examples]))
+        return f"the document's first {size:,} characters", [x.text[:size] for x in examples]
+
+    def suits(self, bundle: Bundle) -> bool:
+        return "languages" not in bundle.info
+
     def inputs(self, data: Data, options: DataOptions, usage: Any, like: dict[str, Any]) -> Inputs:
         table = read_table(data, options, [*remembered(like), *DOCUMENTS], usual_unit="file")
         return inputs_of(table, options, single(like), DOCUMENTS)
@@ -111,7 +118,7 @@ class Summarize(Rewriting):
         self, bundle: Bundle, inputs: Inputs, usage: DecodingOptions, runtime: Runtime
     ) -> tuple[Iterator[Any], Sampling]:
         self.check_model(config := bundle.network.config)
-        if "languages" in bundle.info and usage.prefix is None:
+        if not self.suits(bundle) and usage.prefix is None:
             raise ModelError(f"This model translates. To summarize, use one such as {_DEFAULT}.")
         prompt, preset = _way_to_ask(bundle.info, config, bundle.tokenizer)
         if not config.is_encoder_decoder and preset:

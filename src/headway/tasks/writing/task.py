@@ -23,9 +23,10 @@ from headway.options import TrainOptions
 from headway.runtime import Runtime
 from headway.tasks import finetuning, sizing
 from headway.tasks.base import Recipe, Scores
+from headway.tasks.findings import Case, Findings, excerpt, spread
 from headway.tasks.finetuning import Start
 from headway.tasks.recipe import given, plan_recipe
-from headway.tasks.supervised import Held, Supervised
+from headway.tasks.supervised import Held, Measured, Supervised
 from headway.tasks.writing.framing import Framing
 from headway.text.spelling import unspellable
 from headway.text.tokenizer import Tokenizer
@@ -151,6 +152,10 @@ class Rewriting(Writing):
     @abstractmethod
     def compare(self, texts: list[str], references: list[list[str]]) -> dict[str, Any]: ...
 
+    @abstractmethod
+    def trivially(self, examples: list[Example]) -> tuple[str, list[str]]:
+        """A way to do the task with no model, and what that gives for each."""
+
     def predict(
         self, bundle: Bundle, inputs: Inputs, usage: Any, runtime: Runtime
     ) -> Iterator[Any]:
@@ -158,7 +163,7 @@ class Rewriting(Writing):
 
     def measure(
         self, bundle: Bundle, examples: list[Example], usage: Any, runtime: Runtime
-    ) -> tuple[list[Any], dict[str, Any]]:
+    ) -> Measured:
         inputs = Inputs.of([example.text for example in examples])
         found, settings = self.rewrite(bundle, inputs, usage, runtime)
         results = list(found)
@@ -166,7 +171,18 @@ class Rewriting(Writing):
         of_tokens = "_token_id", "suppress_tokens"
         shown = {k: v for k, v in asdict(settings).items() if not k.endswith(of_tokens)}
         cut_off = sum(each.finish_reason == "length" for each in results)
-        return results, scores | {"cut_off": cut_off, "decoding": shown}
+        return Measured(examples, results, scores | {"cut_off": cut_off, "decoding": shown})
+
+    def findings(self, bundle: Bundle, measured: Measured, runtime: Runtime) -> Findings:
+        examples, results, _ = measured
+        way, texts = self.trivially(examples)
+        samples = [
+            Case(
+                excerpt(examples[n].text), excerpt(examples[n].answers[0]), excerpt(results[n].text)
+            )
+            for n in spread(len(examples))
+        ]
+        return Findings(way, self.compare(texts, [x.answers for x in examples]), samples=samples)
 
     def score(self, network: Transformer, examples: Held, runtime: Runtime) -> Scores:
         total, count = self.nats(examples.bundle(network), examples.examples, runtime)
@@ -181,10 +197,11 @@ class Rewriting(Writing):
         again = 1 + (split == "valid" and examples.plan.recipe.best_by != "loss")
         return 2 * examples.tokens + again * (decoded.tokens + _DECODING_COST * written)
 
-    def calibrate(self, bundle: Bundle, valid: Held, runtime: Runtime) -> dict[str, Any]:
+    def calibrate(self, bundle: Bundle, valid: Held, runtime: Runtime) -> Measured:
         decoded = _decoded(valid).examples
         scores = {"loss": bundle.info["metrics"]["validation"]["loss"], "examples": len(decoded)}
-        return scores | self.scores_of(bundle, decoded, runtime)
+        measured = self.measure_plainly(bundle, decoded, runtime)
+        return measured._replace(scores=scores | measured.scores)
 
 
 def _spellable(examples: list[Example], tokenizer: Tokenizer, runtime: Runtime) -> list[Example]:
@@ -200,8 +217,7 @@ def _decoded(valid: Held) -> Held:
     """An evenly spread share, which takes little time beside the training."""
     recipe = valid.plan.recipe
     most = int(np.clip(recipe.expected_steps * recipe.batch_size / 50, 20, _MOST_DECODED))
-    places = np.linspace(0, len(valid), min(most, len(valid)), endpoint=False).astype(int)
-    return Held([valid.examples[place] for place in places], valid.plan)
+    return Held([valid.examples[place] for place in spread(len(valid), most)], valid.plan)
 
 
 def target_lengths(lessons: Lessons) -> np.ndarray:

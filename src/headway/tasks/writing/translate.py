@@ -21,12 +21,13 @@ from headway.errors import DataError, OptionError
 from headway.options import (
     Data,
     DataOptions,
+    EvalOptions,
     LabelOptions,
-    OutputOptions,
     TrainOptions,
     TranslateOptions,
 )
 from headway.runtime import Runtime
+from headway.tasks.findings import Scored
 from headway.tasks.finetuning import Start
 from headway.tasks.results import around_faults
 from headway.tasks.writing import bases
@@ -98,15 +99,21 @@ class Translate(Rewriting):
     def compare(self, texts: list[str], references: list[list[str]]) -> dict[str, Any]:
         return bleu_and_chrf(texts, references)
 
+    def trivially(self, examples: list[Example]) -> tuple[str, list[str]]:
+        return "a copy of the source", [example.text for example in examples]
+
+    def suits(self, bundle: Bundle) -> bool:
+        return bool(directions(bundle.info, bundle.network.config, bundle.tokenizer))
+
     def evaluate(
         self,
         bundle: Bundle,
         data: Data,
         options: LabelOptions,
         usage: TranslateOptions,
-        output: OutputOptions,
+        output: EvalOptions,
         runtime: Runtime,
-    ) -> dict[str, Any]:
+    ) -> Scored:
         """The data may name its languages, which the model must then know."""
         self.check_model(config := bundle.network.config)
         like = bundle.info["data"] | {"languages": bundle.info.get("languages")}

@@ -1,0 +1,66 @@
+"""Where a classifier goes wrong, and how sure it is when it does."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from headway.tasks.classify.splits import Rows
+from headway.tasks.findings import Case, Findings, excerpt, spread, worst
+
+
+def findings_of(
+    rows: Rows,
+    odds: np.ndarray,
+    kind: str,
+    thresholds: np.ndarray,
+    labels: list[str],
+    baseline: dict[str, Any],
+) -> Findings:
+    targets = rows.targets
+    if kind == "number":
+        return of_numbers(rows, odds[:, 0], Findings("always the mean", baseline))
+    found = Findings("always the commonest label", baseline)
+    if kind == "single":
+        said, confidence = odds.argmax(1), odds.max(1)
+        badness, found.calibration = confidence * (said != targets), (confidence, said == targets)
+        pairs = zip(targets.tolist(), said.tolist(), strict=True)
+        found.confusions = Counter((labels[a], labels[b]) for a, b in pairs)
+    else:  # a row is as wrong as its worst label
+        said, found.calibration = odds >= thresholds, (odds.ravel(), targets.ravel())
+        badness = (np.abs(odds - targets) * (said != targets)).max(1)
+        confidence = badness
+
+    def named(answer: np.ndarray) -> str:
+        numbers = np.flatnonzero(answer) if answer.ndim else [answer]
+        return ", ".join(labels[number] for number in numbers) or "(no label)"
+
+    def case(place: int) -> Case:
+        answers = named(targets[place]), named(said[place])
+        return Case(_given(rows, place), *answers, float(confidence[place]), rows.numbers[place])
+
+    found.mistakes, found.samples = (
+        list(map(case, x)) for x in (worst(badness), spread(len(odds)))
+    )
+    if kind == "multi":
+        found.samples = [each._replace(confidence=None) for each in found.samples]
+    return found
+
+
+def of_numbers(
+    rows: Rows, said: np.ndarray, found: Findings, scaled: np.ndarray | None = None
+) -> Findings:
+    """Mistakes are ranked by `scaled`, where what was said is on a scale of its own."""
+
+    def case(place: int) -> Case:
+        values = f"{rows.targets[place]:.6g}", f"{said[place]:.4g}"
+        return Case(_given(rows, place), *values, row=rows.numbers[place])
+
+    errors = np.abs((said if scaled is None else scaled) - rows.targets)
+    found.mistakes, found.samples = (list(map(case, x)) for x in (worst(errors), spread(len(said))))
+    found.numbers = rows.targets, said
+    return found
+
+
+def _given(rows: Rows, place: int) -> str:
+    return excerpt(rows.texts[place], *(rows.pairs or [])[place : place + 1])
