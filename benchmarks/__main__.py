@@ -15,6 +15,7 @@ from benchmarks import (
     precision,
     pretraining,
     reading,
+    serving,
     task_quality,
     task_speed,
     writing,
@@ -33,6 +34,9 @@ SUITES = {
         "cold": commands.cold_start,
         "busy": commands.beside_a_busy_process,
         "avx2": commands.with_avx2_alone,
+        "serve-classify": serving.classify,
+        "serve-chat": serving.chat,
+        "overload": serving.overload,
         "memory": memory.within_a_budget,
     },
     "quality": {

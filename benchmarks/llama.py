@@ -1,5 +1,6 @@
 """llama.cpp on a Q8_0 file, through its own C interface, on token ids."""
 
+import json
 import re
 from pathlib import Path
 
@@ -12,7 +13,9 @@ import transformers
 _CONTEXT = 1024
 
 
-def _convert(name: str, path: Path) -> None:
+def convert(name: str, folder: Path, with_vocabulary: bool = False) -> Path:
+    if (path := folder / f"{Path(name).name}.gguf").exists():
+        return path
     network = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     config, is_llama = network.config, network.config.model_type == "llama"
     writer = gguf.GGUFWriter(path, config.model_type)
@@ -20,7 +23,9 @@ def _convert(name: str, path: Path) -> None:
     writer.add_embedding_length(config.hidden_size)
     writer.add_block_count(config.num_hidden_layers)
     writer.add_head_count(config.num_attention_heads)
-    writer.add_tokenizer_model("no_vocab")
+    writer.add_tokenizer_model("gpt2" if with_vocabulary else "no_vocab")
+    if with_vocabulary:
+        _add_smollm_vocabulary(writer, transformers.AutoTokenizer.from_pretrained(name))
     writer.add_vocab_size(config.vocab_size)
     if is_llama:
         writer.add_feed_forward_length(config.intermediate_size)
@@ -48,6 +53,24 @@ def _convert(name: str, path: Path) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+    return path
+
+
+def _add_smollm_vocabulary(
+    writer: gguf.GGUFWriter, tokenizer: transformers.TokenizersBackend
+) -> None:
+    ids, added = range(len(tokenizer)), tokenizer.added_tokens_decoder
+    merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(tokenizer.convert_ids_to_tokens(list(ids)))
+    writer.add_token_types(
+        [gguf.TokenType.CONTROL if n in added else gguf.TokenType.NORMAL for n in ids]
+    )
+    writer.add_token_merges(list(map(" ".join, merges)))
+    writer.add_bos_token_id(tokenizer.bos_token_id)
+    writer.add_eos_token_id(tokenizer.eos_token_id)
+    writer.add_add_bos_token(False)
+    writer.add_chat_template(tokenizer.chat_template)
 
 
 @lib.llama_log_callback
@@ -57,8 +80,7 @@ def _say_nothing(*_: object) -> None:
 
 class Llama:
     def __init__(self, name: str, folder: Path, streams: int, flash: bool) -> None:
-        if not (path := folder / f"{Path(name).name}.gguf").exists():
-            _convert(name, path)
+        path = convert(name, folder)
         lib.llama_log_set(_say_nothing, None)
         lib.llama_backend_init()
         model = lib.llama_model_load_from_file(bytes(path), lib.llama_model_default_params())

@@ -86,6 +86,13 @@ def classifier(bert, tmp_path_factory):
     return headway.train("classify", reviews(300), out=out, **options)
 
 
+@pytest.fixture(scope="session")
+def zoo(tmp_path_factory):
+    from serving import write_zoo
+
+    return write_zoo(tmp_path_factory.mktemp("zoo"))
+
+
 def command(*words, stdin=None):
     """Run in this process, which spares the imports."""
     result = CliRunner().invoke(app, list(map(str, words)), input=stdin, catch_exceptions=False)

@@ -28,6 +28,12 @@ def test_the_int8_example_writes(capsys):
 
 
 @pytest.mark.hub
+def test_the_attention_example_draws():
+    exec(*examples("attention.md"), {})
+    assert "cat" in Path("cat.html").read_text("utf-8")
+
+
+@pytest.mark.hub
 def test_the_loop_of_ones_own_teaches_bert():
     torch.manual_seed(0)
     exec(*examples("classifying.md"), names := {})

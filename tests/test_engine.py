@@ -20,6 +20,7 @@ import headway
 from headway.config import Config
 from headway.engine.engine import Engine
 from headway.engine.pages import Pages
+from headway.engine.panels import Int8Embedding
 from headway.kernels import plain, ranking, simd
 from headway.kernels.products import fixed_weights, linear
 from headway.nn import Cache, Packed, Transformer
@@ -161,6 +162,25 @@ def test_the_number_of_threads_changes_nothing(threads):
             assert torch.equal(network(tokens).logits, expected)
         finally:
             torch.set_num_threads(before)
+
+
+def test_an_embedding_with_one_huge_value_loses_nothing_to_int8():
+    table = torch.randn(300, 64)
+    table[7, 5] = 30  # as in ModernBERT's [CLS]
+    errors = (Int8Embedding(table)(torch.arange(300)) - table).norm(dim=1) / table.norm(dim=1)
+    assert errors[7] < 1e-6 and errors.max() < 0.012
+
+
+def test_a_deep_pre_norm_encoder_has_only_its_top_layers_in_int8():
+    config = Config(
+        d_model=32, num_heads=1, d_ff=32, encoder_layers=12, norm_first=True, vocab_size=101
+    )
+    network, tokens, engine = Transformer(config), random_tokens([20]), Engine(config, "int8")
+    expected = network(tokens).logits
+    with fixed_weights(engine):
+        assert torch.allclose(network(tokens).logits, expected, atol=0.1)
+    kinds = [engine.panels_of(x.feed_forward.output.weight).kind for x in network.encoder.layers]
+    assert [kind == 1 for kind in kinds] == [False] * 2 + [True] * 10
 
 
 @given(st.integers(1, 9), st.sampled_from([7, 16, 65, 1000, 50257]), st.integers(1, 7))

@@ -65,21 +65,28 @@ class Panels:
 
 
 class Int8Embedding(nn.Module):
+    """The rows with the highest peaks round worst, so their errors are kept. [CLS] is often one."""
+
     def __init__(self, table: Tensor) -> None:
         super().__init__()
-        self.values = torch.empty_like(table, dtype=torch.int8)
+        whole, scales = torch.empty_like(table, dtype=torch.int8), table.new_empty(len(table), 1)
         sample = table[:: 1 + len(table) // _SAMPLE]
-        self.sizes = sample.square().mean(0).sqrt_().clamp_(min=1e-12)  # of the columns
-        self.scales = table.new_empty(len(table), 1)  # of the rows
-        for rows, values, scales in zip(
-            *(x.split(_SAMPLE) for x in (table, self.values, self.scales)), strict=True
+        sizes = sample.square().mean(0).sqrt_().clamp_(min=1e-12)  # of the columns
+        for rows, own, scale in zip(
+            *(x.split(_SAMPLE) for x in (table, whole, scales)), strict=True
         ):
-            rows = rows / self.sizes
-            scales.copy_(rows.abs().amax(1, keepdim=True).clamp_(min=1e-30) / 127)
-            values.copy_(rows.div_(scales).round_())
-        self._arrays = self.values.numpy(), self.scales.numpy(), self.sizes.numpy()
+            rows = rows / sizes
+            scale.copy_(rows.abs().amax(1, keepdim=True).clamp_(min=1e-30) / 127)
+            own.copy_(rows.div_(scale).round_())
+        worst = (scales[:, 0] / table.norm(dim=1).clamp_(min=1e-30)).topk(1 + len(table) // 100)[1]
+        errors = F.pad(table[worst] - whole[worst] * scales[worst] * sizes, (0, 0, 1, 0))
+        places = worst.new_zeros(len(table)).index_put_((worst,), torch.arange(1, len(errors)))
+        self._arrays = [each.numpy() for each in (whole, scales, sizes, errors, places)]
 
     def forward(self, ids: Tensor) -> Tensor:
         rows = ids.numpy()  # for a few tokens, NumPy takes a fraction of the time
-        values, scales, sizes = self._arrays
-        return torch.from_numpy(values[rows] * scales[rows] * sizes)
+        whole, scales, sizes, errors, places = self._arrays
+        found = whole[rows] * scales[rows]
+        found *= sizes
+        found += errors[places[rows]]
+        return torch.from_numpy(found)

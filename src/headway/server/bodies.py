@@ -3,12 +3,14 @@
 from dataclasses import fields
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, FailFast, Field, StringConstraints, create_model
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, create_model
 
 from headway.options import USE, kind_of
 
 Item = TypeVar("Item")
-Many = Annotated[list[Item], FailFast()]  # or a long list would give an error for each item
+Many = Annotated[
+    list[Item], Field(fail_fast=True)
+]  # or a long list would give an error for each item
 Text = Annotated[str, StringConstraints(min_length=0)]  # a constraint has it checked as Unicode
 Parts = Annotated[dict[Text, Text], Field(max_length=64)]
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-_LEFT, _RIGHT, _TOP, _BOTTOM = 52, 404, 12, 222  # of the plotting area, in a picture of 420 by 262
+_LEFT, _RIGHT, _TOP, _BOTTOM = 56, 394, 12, 222  # of the plotting area, in a picture of 420 by 262
 _MOST_POINTS, _MOST_CLASSES, _BINS = 1000, 100, 10
 
 
@@ -72,7 +72,11 @@ def curves(history: list[dict[str, Any]], metrics: list[str]) -> list[Chart]:
     for name in metrics:
         drawn[name] = drawn.get(name, []) + series("validation", f"valid_{name}", "line dots")
     lone = {name for name, own in drawn.items() if name != "loss" and own and len(own[0].xs) < 2}
-    return [Chart(name, "step", own) for name, own in drawn.items() if own and name not in lone]
+    return [
+        Chart(name.replace("_", " "), "step", own)
+        for name, own in drawn.items()
+        if own and name not in lone
+    ]
 
 
 def calibration(confidence: np.ndarray, right: np.ndarray) -> Chart:

@@ -42,11 +42,13 @@ def _overview(axes: Any, name: str, heads: Heads) -> None:
 
 
 def _detail(axes: Any, heads: Heads, layer: int, head: int) -> None:
-    image = axes.imshow(heads.weights[layer - 1, head - 1], norm=PowerNorm(0.5, 0, 1), **_STYLE)
+    image = axes.imshow(
+        heads.weights[layer - 1, head - 1].numpy(), norm=PowerNorm(0.5, 0, 1), **_STYLE
+    )
     axes.set(title=f"Layer {layer}, head {head}", xlabel="attends to", frame_on=False)
     for axis, tokens, turn in (axes.yaxis, heads.queries, 0), (axes.xaxis, heads.keys, 90):
         places = range(0, len(tokens), -(-len(tokens) // _MOST_LABELS))
-        labels = [(tokens[place].strip() or repr(tokens[place])[1:-1])[:20] for place in places]
+        labels = [(tokens[place].strip() or repr(tokens[place]))[:20] for place in places]
         axis.set_ticks(places, labels, rotation=turn, parse_math=False, size=10 - len(places) // 20)
     axes.tick_params(length=0)
     axes.figure.colorbar(image, shrink=0.6).outline.set_visible(False)

@@ -24,6 +24,7 @@ async function streamInto(place, call, route, body, values) {
   for await (const event of call.events(route, { ...body, ...settings, stream_options: { include_usage: true } })) {
     const [choice] = event.choices;
     place.append(choice?.text ?? choice?.delta.content ?? "");
+    place.parentElement?.scrollTo(0, place.parentElement.scrollHeight);
     reason ??= choice?.finish_reason;
     tokens ??= event.usage?.completion_tokens;
   }
@@ -148,5 +149,6 @@ const PAGES = {
 
 function pagesOf(model) {
   const forms = (task) => (task === "generate" ? [...(model.chat ? ["chat"] : []), task, "next word"] : [task]);
-  return [...model.tasks.flatMap(forms), "attention"];
+  const names = [...model.tasks.flatMap(forms), "attention"];
+  return names.sort((a, b) => (b === "translate") - (a === "translate"));
 }

@@ -68,7 +68,9 @@ function buildPage(model, name) {
     [result.ariaBusy, halt.hidden] = [true, false];
     try {
       const parts = await page.run(Object.fromEntries(new FormData(form)), call);
-      if (own === runs) result.replaceChildren(...parts);
+      if (own !== runs) return;
+      result.replaceChildren(...parts);
+      result.scrollTop = result.scrollHeight;
     } catch (error) {
       if (error.name === "AbortError") return;
       if (!result.classList.contains("live")) result.replaceChildren();

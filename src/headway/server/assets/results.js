@@ -12,7 +12,7 @@ function bars(rows) {
   return element("div", { className: "bars" }, rows.flatMap(([name, share, chosen]) => [
     element("span", { className: "text", dir: "auto" }, name),
     element("div", { className: "track" },
-      element("div", { className: chosen ? "" : "minor", style: { width: percent(share) } })),
+      element("div", { className: chosen ? "" : "minor", style: { width: percent(Math.max(0, share)) } })),
     element("span", { className: "number" }, percent(share)),
   ]));
 }
@@ -65,7 +65,7 @@ function answer(context, result) {
   if (result.answer === null) return [bars([["The text holds no answer", result.score, true]])];
   const passage = element("div", { className: "passage", tabIndex: 0 }, marked(context, [result]));
   requestAnimationFrame(() => (passage.scrollTop = passage.querySelector("mark").offsetTop - 100));
-  return [bars(result.n_best.map((each, rank) => [each.answer, each.score, !rank])), passage];
+  return [passage, bars(result.n_best.map((each, rank) => [each.answer, each.score, !rank]))];
 }
 
 function written({ text, tokens, finish_reason }) {
@@ -81,6 +81,6 @@ function similarities(texts, vectors) {
   return [
     note(`The first line's ${first.length} numbers, and how near each other line is to it, by cosine.`),
     element("div", { className: "vector" }, strip),
-    bars(texts.slice(1).map((text, n) => [text, Math.max(0, cosines[n + 1]), true])),
+    bars(texts.slice(1).map((text, n) => [text, cosines[n + 1], true])),
   ];
 }

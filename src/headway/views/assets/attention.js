@@ -94,7 +94,8 @@ function headDetail(kind, layer, head) {
   const { queries, keys } = kind;
   const roots = kind.roots(layer, head);
   const weight = (query, key) => (roots[query * keys.length + key] / 255) ** 2;
-  const words = keys.map((token) => element("span", {}, token));
+  const words = keys.map((token) => element("span", {}, token.trimStart()));
+  const gaps = keys.map((token, n) => n > 0 && token.match(/^\s*/)[0]);
   const status = element("p", { className: "soft", role: "status" });
   const height = ROW * Math.max(queries.length, keys.length);
   const scale = height > 2000 ? 1 : 2;
@@ -103,11 +104,11 @@ function headDetail(kind, layer, head) {
   const lists = [queries, keys].map((tokens, side) =>
     tokenList(tokens, side ? "Tokens attended to" : "Tokens that attend", (place) => show(side, place)));
 
-  function drawLines(lines) {
+  function drawLines(lines, peak) {
     pen.clearRect(0, 0, canvas.width, canvas.height);
     pen.strokeStyle = `rgb(${INK})`;
     for (const [query, key] of lines) {
-      pen.globalAlpha = Math.min(1, 1.2 * weight(query, key) ** 0.9);
+      pen.globalAlpha = (weight(query, key) / peak) ** 0.8;
       pen.lineWidth = scale * (1 + 2 * weight(query, key));
       pen.beginPath();
       pen.moveTo(0, (query + 0.5) * ROW * scale);
@@ -123,7 +124,7 @@ function headDetail(kind, layer, head) {
     const shares = place === null ? [] : lines.map((line) => weight(...line));
     const peak = Math.max(1e-6, ...shares);
     const shade = (shaded) => (item, n) => item.style.setProperty("--weight", (shaded && shares[n] / peak) || 0);
-    drawLines(lines);
+    drawLines(lines, place === null ? 1 : Math.max(peak, 0.1));
     lists.forEach((list, own) => [...list.children].forEach((item, n) => {
       item.ariaSelected = own === side && n === place;
       shade(own !== side)(item, n);
@@ -143,7 +144,7 @@ function headDetail(kind, layer, head) {
   strongest.length = Math.min(strongest.length, 2 * MOST_LINES);
   show(0, null);
   const title = element("h2", {}, `Layer ${layer + 1}, head ${head + 1}`);
-  const flow = element("div", { className: "flow text", dir: "auto" }, words);
+  const flow = element("div", { className: "flow text", dir: "auto" }, words.flatMap((word, n) => [gaps[n], word]));
   return [
     element("div", { className: "reading" }, title, status, flow),
     element("div", { className: "lines" }, lists[0], canvas, lists[1]),
