@@ -18,6 +18,7 @@ from benchmarks import (
     serving,
     task_quality,
     task_speed,
+    verbs,
     writing,
 )
 
@@ -31,6 +32,7 @@ SUITES = {
         "spans": reading.answer_tag_and_embed,
         "generate": writing.generate,
         "beams": writing.beams,
+        "verbs": verbs.each_interface,
         "cold": commands.cold_start,
         "busy": commands.beside_a_busy_process,
         "avx2": commands.with_avx2_alone,

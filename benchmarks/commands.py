@@ -1,5 +1,6 @@
 """Whole commands: from cold, on a busy machine, on an older CPU, and on a million rows."""
 
+import compileall
 import csv
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 
+import headway
 from benchmarks import texts
 from benchmarks.process import compile_kernels, report, run, train
 
@@ -21,6 +23,7 @@ _AVX2 |= {"ATEN_CPU_CAPABILITY": "avx2"}
 def cold_start(data: Path, folder: Path) -> None:
     """With the model downloaded, the kernels compiled and the hub not asked."""
     compile_kernels()
+    compileall.compile_dir(Path(headway.__file__).parent, quiet=1)  # as pip has done for the peer
     offline = {"environment": {"HF_HUB_OFFLINE": "1"}}
     for verb, name, options in ("classify", SST2, ()), ("generate", SMOL, ("--max-new-tokens", 20)):
         commands = {
@@ -28,7 +31,7 @@ def cold_start(data: Path, folder: Path) -> None:
             for x in ("auto", "int8")
         }
         commands["pipeline"] = "benchmarks.pipeline", verb, name, "What a day"
-        turns = [{x: run(*c, **offline).seconds for x, c in commands.items()} for _ in range(3)]
+        turns = [{x: run(*c, **offline).seconds for x, c in commands.items()} for _ in range(5)]
         *ours, (_, theirs) = ((x, min(turn[x] for turn in turns)) for x in commands)
         for precision, seconds in ours:
             figures = f"{seconds:.1f} s against {theirs:.1f} s: {seconds / theirs:.2f}"
@@ -78,7 +81,6 @@ def a_million_rows(data: Path, folder: Path) -> None:
 
 
 def _compare_precisions(data: Path) -> None:
-    import headway
     from benchmarks.race import Contender, race
 
     reviews = texts.column(data / "sst2/test.csv")[:200]

@@ -26,12 +26,12 @@ from benchmarks.process import compile_kernels, report
 from benchmarks.race import Contender, race
 
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_HEADWAY = sys.executable, "-m", "headway", "serve", "--quiet"
+SERVE = sys.executable, "-m", "headway", "serve", "--quiet"
 _NEW = 64
 
 
 @contextmanager
-def _server(*command: object) -> Iterator[tuple[str, psutil.Process]]:
+def server(*command: object) -> Iterator[tuple[str, psutil.Process]]:
     """The command ends where a port belongs."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         url = f"http://127.0.0.1:{(port := free.getsockname()[1])}"
@@ -90,9 +90,9 @@ def _ratio(name: str, ratio: float, target: float) -> None:
 def classify(data: Path, folder: Path) -> None:
     compile_kernels()
     reviews = texts.column(data / "sst2/test.csv")[:1200]
-    with _server(sys.executable, "-m", "benchmarks.pipeline_server", SST2) as (peer, _):
+    with server(sys.executable, "-m", "benchmarks.pipeline_server", SST2) as (peer, _):
         for precision in "auto", "int8":
-            with _server(*_HEADWAY, SST2, "--precision", precision, "--port") as (url, _):
+            with server(*SERVE, SST2, "--precision", precision, "--port") as (url, _):
                 _classify_at(url, peer, headway.load(SST2, precision=precision), reviews, precision)
 
 
@@ -131,7 +131,7 @@ def chat(data: Path, folder: Path) -> None:
     contenders = {}
     with ExitStack() as servers:
         for x in "auto", "int8":
-            url, _ = servers.enter_context(_server(*_HEADWAY, CHAT, "--precision", x, "--port"))
+            url, _ = servers.enter_context(server(*SERVE, CHAT, "--precision", x, "--port"))
             contenders[x] = Contender(_clients(16, _reply_from(url, {"min_new_tokens": _NEW})))
             contenders[f"Python, {x}"] = Contender(
                 lambda items, model=headway.load(CHAT, precision=x): model.generate(  # noqa: B008
@@ -141,7 +141,7 @@ def chat(data: Path, folder: Path) -> None:
         for flash in "on", "off":
             settings = "-np", 16, "-c", 16 * 256, "-t", threads, "-fa", flash, "--log-disable"
             command = llama, "-m", convert(CHAT, folder, with_vocabulary=True), *settings, "--port"
-            url, _ = servers.enter_context(_server(*command))
+            url, _ = servers.enter_context(server(*command))
             contenders[flash] = Contender(_clients(16, _reply_from(url, {"ignore_eos": True})))
         laps = race(prompts, contenders)
     theirs = max(laps["on"], laps["off"], key=lambda lap: lap.rate)
@@ -158,7 +158,7 @@ def overload(data: Path, folder: Path, minutes: float = 10) -> None:
     """Labels and chats each arrive at the rate that would fill the server alone."""
     compile_kernels()
     reviews = texts.column(data / "sst2/test.csv")
-    with _server(*_HEADWAY, SST2, CHAT, "--port") as (url, process):
+    with server(*SERVE, SST2, CHAT, "--port") as (url, process):
         asks = _label_from(f"{url}/classify"), _reply_from(url, {"min_new_tokens": 16}, 16)
         rates = [
             race(reviews[:count], {"": Contender(_clients(32, ask))}, 1)[""].rate

@@ -30,7 +30,7 @@ _LARGE = 8e6  # weights in the layers; fewer stay in the CPU's cache, even in fp
 _FEW_ROWS = 128  # below this, converting a weight to bf16 costs more than its product saves
 _SECONDS_TO_LOAD = 0.7  # of Numba and the compiled kernels
 _LONG = 3.0  # seconds, in plain PyTorch
-_TOKENS_AT_ONCE = 320  # on the engine; their activations stay in the CPU's cache
+_VALUES_AT_ONCE = 320 * 768  # of a pass on the engine; its activations stay in the CPU's cache
 
 
 @dataclass
@@ -141,7 +141,8 @@ class Inference:
         self._weights = self.engine or (OneDNNWeights() if passes > 4 else Weights())
         self._tuned = kernels.are_tuned() or (not self.engine and runtime.has_time_to_tune(seconds))
         self._replays = bool(self.engine and self.engine.replays)
-        self.tokens_at_once = _TOKENS_AT_ONCE if self._replays else runtime.tokens_at_once
+        cached = min(max(320, _VALUES_AT_ONCE // config.d_model), runtime.tokens_at_once)
+        self.tokens_at_once = cached if self._replays else runtime.tokens_at_once
         self.ranking: Any = self.engine.ranking if self.engine else plain
         self._pool: Any = None
 
