@@ -3,7 +3,7 @@ DATA ?= ../shared/data
 ROWS ?=
 BIN := .venv/bin
 
-.PHONY: demo test lint bench quality
+.PHONY: demo test lint bench bench-gpu test-gpu quality
 
 demo: .venv/.installed
 	$(BIN)/headway demo
@@ -18,7 +18,13 @@ lint: .venv/.installed-dev
 	$(BIN)/lint-imports
 
 bench: .venv/.installed-bench
-	$(BIN)/python -m benchmarks speed --data $(DATA) $(ROWS)
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m benchmarks speed --data $(DATA) $(ROWS)
+
+bench-gpu: .venv/.installed-dev
+	$(BIN)/python -m benchmarks.gpu
+
+test-gpu: .venv/.installed-dev
+	$(BIN)/pytest -q -m gpu
 
 quality: .venv/.installed-bench
 	$(BIN)/python -m benchmarks quality --data $(DATA) $(ROWS)

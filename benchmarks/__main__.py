@@ -1,26 +1,23 @@
 import argparse
 import platform
+import subprocess
+import sys
 import tempfile
+from collections.abc import Callable
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from pkgutil import resolve_name
 
 import torch
 
-from benchmarks import (
-    bases,
-    commands,
-    finetuning,
-    memory,
-    precision,
-    pretraining,
-    reading,
-    serving,
-    task_quality,
-    task_speed,
-    verbs,
-    writing,
-)
+from benchmarks import bases, commands, finetuning, memory, pretraining, task_quality, task_speed
+
+
+def _later(name: str) -> Callable[[Path, Path], None]:
+    """A child's peak memory starts from its parent's, so peers are imported only where needed."""
+    return lambda *arguments: resolve_name(f"benchmarks.{name}")(*arguments)
+
 
 SUITES = {
     "speed": {
@@ -28,17 +25,17 @@ SUITES = {
         "other-text": pretraining.other_text,
         "fine-tuning": finetuning.training_speed,
         **{name: partial(task_speed.beside_the_trainer, name) for name in task_speed.WORK},
-        "classify": reading.classify,
-        "spans": reading.answer_tag_and_embed,
-        "generate": writing.generate,
-        "beams": writing.beams,
-        "verbs": verbs.each_interface,
+        "classify": _later("reading.classify"),
+        "spans": _later("reading.answer_tag_and_embed"),
+        "generate": _later("writing.generate"),
+        "beams": _later("writing.beams"),
+        "verbs": _later("verbs.each_interface"),
         "cold": commands.cold_start,
         "busy": commands.beside_a_busy_process,
         "avx2": commands.with_avx2_alone,
-        "serve-classify": serving.classify,
-        "serve-chat": serving.chat,
-        "overload": serving.overload,
+        "serve-classify": _later("serving.classify"),
+        "serve-chat": _later("serving.chat"),
+        "overload": _later("serving.overload"),
         "memory": memory.within_a_budget,
     },
     "quality": {
@@ -49,8 +46,8 @@ SUITES = {
         **finetuning.DEFAULT_ROWS,
         "bases": bases.compare,
         **task_quality.ROWS,
-        "precision": precision.bounds,
-        "int8-memory": precision.memory,
+        "precision": _later("precision.bounds"),
+        "int8-memory": _later("precision.memory"),
         "million-rows": commands.a_million_rows,
     },
 }
@@ -68,20 +65,20 @@ if not arguments.data.is_dir():
         f"no data at {arguments.data}; pass DATA=FOLDER, laid out as in docs/performance.md"
     )
 
+chosen = arguments.rows or list(rows)
+if chosen[1:]:  # each in a fresh process
+    command = sys.executable, "-m", "benchmarks", arguments.suite, "--data", arguments.data
+    sys.exit(max(abs(subprocess.run([*command, name]).returncode) for name in chosen))
+
 cpu = torch.cpu.get_capabilities()
 features = [name for name in ("avx2", "avx512_f", "avx512_bf16", "avx512_vnni") if cpu.get(name)]
+packages = "torch", "numba", "transformers", "onnxruntime", "ctranslate2", "llama-cpp-python"
+print(f"\n== {chosen[0]}")
 print(f"CPU: {cpu.get('cpu_name')} ({', '.join(features)}), {torch.get_num_threads()} threads")
-packages = (
-    "headway",
-    "torch",
-    "numba",
-    "transformers",
-    "onnxruntime",
-    "ctranslate2",
-    "llama-cpp-python",
+print(
+    f"Python {platform.python_version()},",
+    ", ".join(f"{x} {version(x)}" for x in packages),
+    flush=True,
 )
-print(f"Python {platform.python_version()},", ", ".join(f"{x} {version(x)}" for x in packages))
-for name in arguments.rows or rows:
-    print(f"\n== {name}", flush=True)
-    with tempfile.TemporaryDirectory() as folder:
-        rows[name](arguments.data.resolve(), Path(folder))
+with tempfile.TemporaryDirectory() as folder:
+    rows[chosen[0]](arguments.data.resolve(), Path(folder))

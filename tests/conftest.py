@@ -1,5 +1,6 @@
 import os
 import random
+import sys
 from functools import cache
 from pydoc_data.topics import topics
 
@@ -14,6 +15,10 @@ from headway.cli.commands import app
 if "PYTEST_XDIST_WORKER" in os.environ:  # each has one core, as do the commands that it runs
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+
+if "gpu" not in sys.argv:  # the other tests are of the CPU
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    torch.backends.mps.is_available = lambda: False
 
 settings.register_profile("quick", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("quick")
@@ -45,6 +50,8 @@ def hub_failure():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("hub") and hub_failure():
         pytest.skip(hub_failure())
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("it needs a GPU, and -m gpu")
 
 
 @pytest.fixture(scope="session")

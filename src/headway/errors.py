@@ -4,6 +4,8 @@
 class HeadwayError(Exception):
     """Base of them all."""
 
+    is_echo = False  # of an error that another process of the job reports
+
 
 class OptionError(HeadwayError, ValueError):
     """An option or argument that cannot be used."""

@@ -121,7 +121,9 @@ def _checked(declared: Field[Any], value: Any) -> Any:
 class RuntimeOptions(Options):
     """Hardware"""
 
-    device: str | None = option("auto, cpu, cuda, cuda:N or mps.")
+    device: str | None = option(
+        "cpu, cuda, cuda:N or mps. auto takes CUDA, then MPS, then the CPU."
+    )
     threads: int | None = option("CPU threads. By default, one a core.", least=1, most=1024)
     precision: Literal["auto", "fp32", "bf16", "int8"] | None = option(
         "auto multiplies in bf16 where the hardware has it. int8 is for inference on the CPU."
@@ -218,6 +220,8 @@ class RunOptions(Options):
     dropout: float | None = option("Dropout rate.", least=0, below=1)
     freeze: int | None = option("Freeze the embeddings and N layers; 0 trains all.", least=0)
     lora: int | None = option("Train only adapters of this rank, and the head.", least=1, most=1024)
+    shard: bool = option("Under torchrun, split the model's state among the processes.", False)
+    checkpoint_activations: bool = option("Compute layers twice, to spare memory.", False)
     seed: int | None = option("Seeds the split, weights and order.", least=0, below=1 << 63)
     eval_every: int | None = option("Steps between validations.", least=1)
     save_every: int | None = option("Steps between checkpoints. By default, a minute's.", least=1)

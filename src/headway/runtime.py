@@ -1,6 +1,7 @@
 """Where and how arithmetic is done: device, precision and threads."""
 
 import os
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -12,12 +13,14 @@ import torch
 from headway import kernels
 from headway.errors import OptionError
 from headway.options import RuntimeOptions
+from headway.team import Team, place_in_job
 
 
 class Runtime:
-    def __init__(self, options: RuntimeOptions) -> None:
-        self.quiet, self.threads = options.quiet, options.threads
-        self.device = _device(options.device)
+    def __init__(self, options: RuntimeOptions, team: Team | None = None) -> None:
+        self.team = team or Team()  # whose processes share the work of scoring
+        self.quiet, self.threads = options.quiet or not self.team.is_first, options.threads
+        self.device = device_for(options)
         self.precision = options.precision or "auto"
         self.bf16 = self.precision == "bf16" or (self.precision == "auto" and has_bf16(self.device))
         self.has_deadline = bool(getattr(options, "minutes", None))
@@ -32,7 +35,8 @@ class Runtime:
     def __str__(self) -> str:
         threads = self.threads or torch.get_num_threads()
         place = f"{threads} CPU thread{'s' * (threads > 1)}"
-        return f"{place if self.device.type == 'cpu' else self.device}, {self.arithmetic}"
+        place = place if self.device.type == "cpu" else self.device.type
+        return f"{self.team.size} x " * (self.team.size > 1) + f"{place}, {self.arithmetic}"
 
     @property
     def arithmetic(self) -> str:
@@ -81,7 +85,8 @@ class Runtime:
 
     def training_rate(self, tuned: bool, width: int = 0) -> float:
         """Operations a second over whole steps, which reach only a share of a product's rate."""
-        return self._product_rate * gain_of_width(width) * (0.45 if tuned else 0.25)
+        share = gain_of_width(width) * (0.45 if tuned else 0.25)
+        return self.team.size * self._product_rate * share
 
     @cached_property
     def _product_rate(self) -> float:
@@ -114,15 +119,29 @@ def check_memory(needed: float, what: str, way_out: str) -> None:
         )
 
 
-def _device(name: str | None) -> torch.device:
-    if name in (None, "auto", "cpu"):
+def is_out_of_memory(error: Exception) -> bool:
+    """Only CUDA has a class for it."""
+    said = isinstance(error, RuntimeError) and re.search(
+        "out of memory|allocate memory", str(error)
+    )
+    return bool(said) or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+def device_for(options: RuntimeOptions) -> torch.device:
+    name, (_, local_rank, processes) = options.device or "auto", place_in_job()
+    if name == "cpu" or (name == "auto" and options.precision == "int8"):
         return torch.device("cpu")
-    present = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    present += ["cuda"] * bool(present) + ["mps"] * torch.backends.mps.is_available()
-    if name not in present:
-        choices = ", ".join(["cpu", *present])
+    cards = [f"cuda:{n}" for n in range(torch.cuda.is_available() and torch.cuda.device_count())]
+    has_mps = processes == 1 and torch.backends.mps.is_available()  # processes cannot share it
+    present = ["cuda"] * bool(cards) + cards + ["mps"] * has_mps + ["cpu"]
+    if (name := present[0] if name == "auto" else name) not in present:
+        choices = ", ".join(present)
         raise OptionError(f"--device {name} is not available. This machine has: {choices}.")
-    return torch.device(name)
+    if name == "cuda" and local_rank >= len(cards):
+        raise OptionError(f"Each process needs a GPU, and there are {len(cards)}. Start fewer.")
+    if name == "cuda":
+        return torch.device(name, local_rank if processes > 1 else torch.cuda.current_device())
+    return torch.device(name, 0) if name == "mps" else torch.device(name)
 
 
 def has_bf16(device: torch.device) -> bool:

@@ -21,7 +21,8 @@ def main() -> None:
     try:
         app(prog_name="headway")
     except HeadwayError as error:
-        print(f"headway: {error}", file=sys.stderr)
+        if not error.is_echo:
+            print(f"headway: {error}", file=sys.stderr)
         sys.exit(1 if isinstance(error, TrainingFailed) else 2)
     finally:
         gc.freeze()  # spares the interpreter a last walk through all of torch's objects

@@ -74,8 +74,11 @@ def train(task: TaskName, data: DataPath, as_json: AsJson = False, **options: An
     """Train a model on DATA, score it and save it."""
     checked = TrainOptions.of(options)
     from headway.api import train_since
+    from headway.team import place_in_job
 
     model = train_since(STARTED, task, data, checked)
+    if place_in_job()[0]:  # the first process speaks for all
+        return
     if as_json:
         print(show.json_line({"out": str(model.folder), **model.metrics}))
         return

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save
 from torch import Tensor
 
 from headway.data.corpus import Corpus
-from headway.kernels import Layout
+from headway.kernels import Layout, sent
 from headway.nn import Packed
 from headway.nn.transformer import IGNORE
 
@@ -41,6 +41,9 @@ class Sized(Protocol):
 
 class Examples(Sized, Protocol):
     """What the trainer needs of a task's data."""
+
+    def lengths(self, chosen: np.ndarray) -> np.ndarray:
+        """In tokens."""
 
     def batches(self, chosen: np.ndarray, max_tokens: int, jitter: float) -> Iterator[Batch]:
         """The chosen examples. `jitter`, from 0 to 1, is drawn anew for each epoch."""
@@ -94,7 +97,7 @@ class TokenBatch:
         return self.count
 
     def to(self, device: torch.device) -> Self:
-        return replace(self, tokens=self.tokens.to(device), labels=self.labels.to(device))
+        return replace(self, tokens=self.tokens.to(device), labels=sent(self.labels, device))
 
 
 class _Windows:
@@ -122,12 +125,19 @@ class _Windows:
         """Where a sequence's window of this number starts, and how many of its targets to skip."""
         raise NotImplementedError
 
+    def _sequences(self, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Of these windows: their numbers, where they start, and their counts of targets."""
+        sequence = np.searchsorted(self._ends, chosen.astype(self._ends.dtype), side="right")
+        offsets = self.corpus.offsets[sequence]
+        return sequence, offsets, self.corpus.offsets[sequence + 1] - offsets - 1
+
+    def lengths(self, chosen: np.ndarray) -> np.ndarray:
+        return np.minimum(self._sequences(chosen)[2], self.length)
+
     def batches(
         self, chosen: np.ndarray, max_tokens: int, jitter: float = 0
     ) -> Iterator[TokenBatch]:
-        sequence = np.searchsorted(self._ends, chosen.astype(self._ends.dtype), side="right")
-        offsets = self.corpus.offsets[sequence]
-        targets = self.corpus.offsets[sequence + 1] - offsets - 1
+        sequence, offsets, targets = self._sequences(chosen)
         number = chosen - self._ends[sequence] + self._count(targets)
         starts, skips = self._place(number, targets, jitter)
         lengths = np.minimum(targets, self.length)

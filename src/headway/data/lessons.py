@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from headway.data.batches import Arrays, even_cuts, to_round_number
-from headway.kernels import Layout
+from headway.kernels import Layout, sent
 from headway.nn import Packed
 from headway.nn.transformer import IGNORE
 
@@ -32,8 +32,10 @@ class LessonBatch:
     size: int
 
     def to(self, device: torch.device) -> Self:
-        parts = {k: x.to(device) for k, x in vars(self).items() if isinstance(x, Packed | Tensor)}
-        return replace(self, **parts)  # type: ignore[arg-type]
+        parts = {
+            k: sent(x, device) for k, x in vars(self).items() if isinstance(x, Packed | Tensor)
+        }
+        return replace(self, **parts)
 
 
 @dataclass
@@ -67,11 +69,18 @@ class Lessons(Arrays):
     def targets(self) -> int:
         return int(self.counted.sum())
 
+    def lengths(self, chosen: np.ndarray) -> np.ndarray:
+        return np.add(*self._sides(chosen))
+
+    def _sides(self, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens that the decoder reads, and those that any encoder does."""
+        own, source = (x[chosen + 1] - x[chosen] for x in (self.offsets, self.source_offsets))
+        return own - 1, source
+
     def batches(
         self, chosen: np.ndarray, max_tokens: int, jitter: float = 0
     ) -> Iterator[LessonBatch]:
-        lengths = self.offsets[chosen + 1] - self.offsets[chosen] - 1
-        sources = self.source_offsets[chosen + 1] - self.source_offsets[chosen]
+        lengths, sources = self._sides(chosen)
         # Each stack reads only its own side, so that is what must fit in a pass.
         for first, last in pairwise(even_cuts(np.maximum(lengths, sources), max_tokens)):
             rows, part, source = chosen[first:last], slice(first, last), None

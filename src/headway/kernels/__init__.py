@@ -13,6 +13,7 @@ from torch import Tensor
 from headway.kernels import plain
 from headway.kernels.cached import is_compiled, mark_compiled
 from headway.kernels.layout import Layout
+from headway.kernels.layout import sent as sent
 
 _forms: ContextVar[Any] = ContextVar("kernel forms", default=plain)
 

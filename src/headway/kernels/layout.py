@@ -1,11 +1,20 @@
 """Where sequences begin and end when they are laid end to end, without padding."""
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+
+
+def sent(x: Any, device: torch.device | str) -> Any:
+    """On the device. Unless told not to, a copy to CUDA waits for all the work that is queued."""
+    x = torch.from_numpy(x) if isinstance(x, np.ndarray) else x
+    if isinstance(x, Tensor):
+        return x.to(device, non_blocking=torch.device(device).type not in ("cpu", "mps"))
+    return x.to(device)
 
 
 class Layout:
@@ -28,7 +37,7 @@ class Layout:
 
     def mask(self, device: torch.device) -> Tensor:
         """`[sequences, longest]`, true at real tokens."""
-        return torch.from_numpy(np.arange(self.longest) < self.lengths[:, None]).to(device)
+        return sent(np.arange(self.longest) < self.lengths[:, None], device)
 
     def pad(self, packed: Tensor) -> Tensor:
         """`[tokens, ...]` to `[sequences, longest, ...]`, with zeros after each sequence."""
@@ -36,19 +45,19 @@ class Layout:
         if self.is_rectangle:
             return packed.view(shape)
         flat = packed.new_zeros(shape).flatten(0, 1)
-        return flat.index_copy_(0, self._places.to(flat.device), packed).view(shape)
+        return flat.index_copy_(0, sent(self._places, flat.device), packed).view(shape)
 
     def unpad(self, padded: Tensor) -> Tensor:
         flat = padded.flatten(0, 1)
-        return flat if self.is_rectangle else flat.index_select(0, self._places.to(flat.device))
+        return flat if self.is_rectangle else flat.index_select(0, sent(self._places, flat.device))
 
     def means(self, packed: Tensor) -> Tensor:
         """`[tokens, width]` to each sequence's mean, `[sequences, width]`."""
         if self.longest == 1 and self.is_rectangle:
             return packed
         sums = packed.new_zeros(len(self.lengths), packed.shape[1])
-        sums = sums.index_add(0, self.rows.to(packed.device), packed)
-        return sums / torch.from_numpy(self.lengths).to(sums)[:, None]
+        sums = sums.index_add(0, sent(self.rows, packed.device), packed)
+        return sums / sent(self.lengths, sums.device)[:, None]
 
     @cached_property
     def _places(self) -> Tensor:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -90,7 +90,8 @@ def packed_attention(
     if reach is not None and reach < keys.longest - 1:
         near = torch.ones(keys.longest, keys.longest, dtype=torch.bool, device=key.device)
         near = near.tril(0 if causal else reach).triu(-reach)
-        mask, causal = near if mask is None else near & mask, False
+        itself = near.tril().triu()  # so that no row of padding sees nothing, which can give NaN
+        mask, causal = near if mask is None else near & mask | itself, False
     if bias is not None:
         places = torch.arange(keys.longest, device=bias.device)
         added = by_distance(bias, places, keys.longest)[None].to(q.dtype)
@@ -168,7 +169,7 @@ class AdamStep(NamedTuple):
     eps: float
     weight_decay: float
     decoupled: bool  # AdamW's decay, which is not part of the gradient
-    grad_scale: float
+    grad_scale: Any  # a number or, where reading it would mean a wait, a tensor
 
 
 def adam(slots: list[AdamSlot], step: AdamStep) -> None:

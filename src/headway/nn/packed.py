@@ -9,7 +9,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from headway.kernels import Layout
+from headway.kernels import Layout, sent
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,8 @@ class Packed:
     def to(self, device: torch.device | str) -> Self:
         if self.ids.device == device:
             return self
-        tensors = {k: x.to(device) for k, x in vars(self).items() if isinstance(x, Tensor)}
-        return replace(self, **tensors)  # type: ignore[arg-type]
+        tensors = {k: sent(x, device) for k, x in vars(self).items() if isinstance(x, Tensor)}
+        return replace(self, **tensors)
 
 
 Mask = Tensor | Packed | None

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from headway.config import Config
 from headway.errors import OptionError
+from headway.kernels import sent
 from headway.nn.packed import Mask, Packed
 
 Rotation = tuple[Tensor, Tensor]  # the cosine and sine of each token's angles, [..., d_k / 2]
@@ -39,7 +40,7 @@ def rotation_at(positions: Tensor, config: Config, local: bool = False) -> Rotat
     speeds = frequencies(config.d_k, (local and config.local_rotary_base) or config.rotary_base)
     if config.rotary_stretch:
         speeds = stretched(speeds, *config.rotary_stretch)
-    turn = positions.unsqueeze(-1) * speeds.to(positions.device)
+    turn = positions.unsqueeze(-1) * sent(speeds, positions.device)
     return turn.cos(), turn.sin()
 
 
@@ -62,11 +63,17 @@ class PositionalEncoding(nn.Module):
             waves = torch.stack([turn.sin(), turn.cos()], dim=-2 if sines_first else -1)
             self.register_buffer("table", waves.flatten(1)[:, :d_model], persistent=False)
 
-    def forward(self, x: Tensor, positions: Tensor | None = None) -> Tensor:
-        """x is `[batch, length, d_model]`. Positions count from 0 unless they are given."""
+    def forward(
+        self, x: Tensor, positions: Tensor | None = None, bound: float = math.inf
+    ) -> Tensor:
+        """x is `[batch, length, d_model]`. Positions count from 0 unless they are given.
+
+        A known `bound` on them spares looking, for which a GPU would have to be waited for.
+        """
         if positions is None:
             positions = positions_of(x, None)
-        if positions.numel() and (length := int(positions.max()) + 1) > len(self.table):
+        unsure = bound > len(self.table) and positions.numel()
+        if unsure and (length := int(positions.max()) + 1) > len(self.table):
             raise OptionError(f"{length} tokens do not fit max_len={len(self.table)}. Raise it.")
         return x + nn.functional.embedding(positions, self.table)
 

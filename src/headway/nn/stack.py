@@ -75,14 +75,16 @@ class Stack(nn.Module):
             segments = segments if self.config.segments > 1 else None  # one serves both texts
             x = x + self.segment_embedding(token_ids.new_zeros(1) if segments is None else segments)
         positions, rotations, bias = positions_of(x, mask), {}, None
+        longest = mask.layout.longest if isinstance(mask, Packed) else x.shape[-2]
+        longest = longest if cache is None else cache.longest
         if self.config.positions == "rotary":
             kinds = {False, bool(self.config.local_layers)}
             rotations = {local: rotation_at(positions, self.config, local) for local in kinds}
         elif self.config.positions == "relative":
-            longest = mask.layout.longest if isinstance(mask, Packed) else x.shape[-2]
-            bias = self.relative_bias(longest if cache is None else cache.longest, causal)
+            bias = self.relative_bias(longest, causal)
         else:
-            x = self.positions(x, positions + self.config.first_position)
+            first = self.config.first_position
+            x = self.positions(x, first + positions, bound=first + longest)
         return self._through_layers(
             x, mask, causal, memory, memory_mask, rotations, bias, cache, only
         )

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from headway.config import Config, Pooling
 from headway.errors import OptionError
+from headway.kernels import sent
 from headway.nn.cache import Cache
 from headway.nn.heads import LabelHead, VocabularyHead
 from headway.nn.packed import Packed
@@ -90,11 +91,11 @@ class Transformer(nn.Module):
         if self.config.is_encoder_decoder:  # the decoder reads the same text, after its end token
             before = (layout.columns - 1) % torch.from_numpy(layout.lengths)[layout.rows]
             moved = before + torch.from_numpy(layout.offsets)[layout.rows]
-            source, tokens = tokens, replace(tokens, ids=tokens.ids[moved.to(device)])
+            source, tokens = tokens, replace(tokens, ids=tokens.ids[sent(moved, device)])
         if pooling == "mean":
             return layout.means(self.hidden_states(tokens, source=source))
         ends = layout.offsets[:-1] if pooling == "first" else layout.offsets[1:] - 1
-        return self.hidden_states(tokens, source=source, only=torch.from_numpy(ends).to(device))
+        return self.hidden_states(tokens, source=source, only=sent(ends, device))
 
     def forward(
         self,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
 from torch import Tensor
 
 from headway.checkpoint.folder import Bundle
@@ -13,6 +14,7 @@ from headway.checkpoint.stored import Stored
 from headway.config import Config
 from headway.data.inputs import Inputs, read_inputs, single
 from headway.data.text import checked_texts
+from headway.engine import Inference
 from headway.nn import Transformer
 from headway.options import (
     Data,
@@ -173,6 +175,16 @@ class Trainable(Task):
     @abstractmethod
     def loss(self, network: Transformer, batch: Any, examples: Any) -> Tensor:
         """The sum over the batch's targets, of which there are `batch.count`."""
+
+    def total_loss(self, network: Transformer, examples: Any, runtime: Runtime) -> float:
+        """Over all the examples, without gradients."""
+        team, total, step = runtime.team, 0.0, 1 << 14
+        with Inference(network, runtime, examples.tokens / team.size).active():
+            for first in range(team.rank, len(examples), step * team.size):
+                chosen = np.arange(first, min(first + step * team.size, len(examples)), team.size)
+                for batch in examples.batches(chosen, runtime.tokens_at_once):
+                    total += self.loss(network, batch.to(runtime.device), examples).item()
+        return float(team.numbers(total).sum())
 
     @abstractmethod
     def score(self, network: Transformer, examples: Any, runtime: Runtime) -> Scores:

@@ -1,6 +1,7 @@
 """Running a network over windows of text: for a vector a document, or one a token."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -43,11 +44,16 @@ def outputs(
     """`[documents, labels]`, or what another head gives, on the CPU."""
     chosen = np.arange(len(documents)) if chosen is None else chosen
     order = documents.lengths(chosen).argsort(kind="stable")  # plain attention pads within a pass
-    network, rows = inference.network, []
-    with inference.active():
-        for batch in _batches(inference, documents, chosen[order]):
-            rows.append(by_document(network, batch, head or network.head, pooling).cpu())
-    return torch.cat(rows)[order.argsort()]
+    network = inference.network
+
+    def read(numbers: np.ndarray) -> Any:
+        with inference.active():
+            batches = _batches(inference, documents, numbers)
+            rows = [by_document(network, x, head or network.head, pooling).cpu() for x in batches]
+        return torch.cat(rows).float().numpy()
+
+    found = np.asarray(inference.runtime.team.shared(chosen[order], read))
+    return torch.from_numpy(found[order.argsort()])
 
 
 def _batches(
@@ -66,9 +72,14 @@ def by_token(network: Transformer, batch: DocumentBatch) -> Tensor:
 def token_outputs(inference: Inference, windows: Documents) -> list[np.ndarray]:
     """`[tokens, labels]` for each."""
     order = windows.lengths(np.arange(len(windows))).argsort(kind="stable")
-    found = []
-    with inference.active():
-        for batch in _batches(inference, windows, order):
-            logits = by_token(inference.network, batch).float().cpu().numpy()
-            found += np.split(logits, windows.lengths(batch.chosen).cumsum()[:-1])
+
+    def read(numbers: np.ndarray) -> list[np.ndarray]:
+        rows = []
+        with inference.active():
+            for batch in _batches(inference, windows, numbers):
+                logits = by_token(inference.network, batch).float().cpu().numpy()
+                rows += np.split(logits, windows.lengths(batch.chosen).cumsum()[:-1])
+        return rows
+
+    found = inference.runtime.team.shared(order, read)
     return [found[place] for place in order.argsort()]

@@ -10,7 +10,7 @@ from headway.checkpoint.families.family import count_weights
 from headway.config import STYLES, Config
 from headway.data.corpus import Corpus
 from headway.options import TrainOptions
-from headway.runtime import check_memory
+from headway.runtime import check_memory, device_for
 from headway.text.learn import frame_texts, learn_tokenizer
 from headway.text.tokenizer import Tokenizer
 
@@ -111,7 +111,7 @@ def fit(
         floor = min(4e5, 4 * tokens)  # below this size, a smaller model is hardly quicker
         return weights <= max(floor, min(tokens / _TOKENS_A_WEIGHT, distinct * _WEIGHTS_A_TOKEN))
 
-    shapes = _SHAPES + (_GPU_SHAPES if options.device not in (None, "auto", "cpu") else [])
+    shapes = _SHAPES + (_GPU_SHAPES if device_for(options).type != "cpu" else [])
     configs = [
         _config(options, vocab_size, layers, width)
         for layers, width in shapes

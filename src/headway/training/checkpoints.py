@@ -24,9 +24,8 @@ from headway.text.pretrained import restore
 class Checkpoint:
     """It lies beside the model folder, not in it, because it holds the tokenized data."""
 
-    def __init__(self, out: Path) -> None:
-        named = out if out.name not in ("", "..") else out.resolve()
-        self.folder = named.parent / f"{named.name}.checkpoint"
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
         self.data, self.model = self.folder / "data", self.folder / "model"
         self._run, self._state = self.folder / "run.json", self.folder / "state.safetensors"
         self._kept = self.folder / "kept.safetensors"

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headway import kernels
 from headway.data.batches import Examples
 from headway.errors import ModelError
 from headway.nn import Transformer
@@ -21,8 +20,10 @@ from headway.runtime import Runtime
 from headway.tasks.base import Recipe, Scores, Trainable
 from headway.training.checkpoints import Checkpoint
 from headway.training.optimizers import Optimizer
+from headway.training.passes import Passes
 from headway.training.progress import Progress, scores_line
 from headway.training.schedule import Clock, Order, Pace, learning_rate
+from headway.training.spread import Objective, Replicas
 
 _SECONDS_BETWEEN_SAVES = 60
 _BAD_STEPS_TO_DIVERGE = 5
@@ -57,31 +58,39 @@ class Trainer:
         runtime: Runtime,
         clock: Clock,
         checkpoint: Checkpoint,
+        spread: Replicas,
+        scoring: Runtime,  # where the whole network is
     ) -> None:
-        self.network, self.task, self.splits = network, task, splits
-        self.recipe, self.runtime, self.clock = recipe, runtime, clock
-        self.optimizer = Optimizer(
-            network, recipe.optimizer, recipe.weight_decay, runtime.dtype, recipe.head_rate
-        )
-        self.average = copy.deepcopy(network) if recipe.averaging else network  # scored and kept
-        self.result = {  # the weights that training changes, as they would be saved
-            name: weight.data
-            for name, weight in self.average.named_parameters()
-            if name in self.optimizer.weights
-        }
-        self.size = sum(weight.numel() for weight in self.result.values())
+        self.network, self.task, self.splits, self.spread = network, task, splits, spread
+        self.recipe, self.runtime, self.clock, self.scoring = recipe, runtime, clock, scoring
         self.order, self.checkpoint = Order(len(splits["train"]), recipe), checkpoint
         frozen = [weight for weight in network.parameters() if not weight.requires_grad]
         self.state = State(frozen_sum=sum(weight.flatten()[0].item() for weight in frozen))
+        self.team, self.objective = runtime.team, Objective(network, task, splits["train"])
+        self.scored = spread.prepare(self.objective, runtime.device)  # and in the end, kept
+        self.optimizer = Optimizer(
+            network, recipe.optimizer, recipe.weight_decay, runtime.dtype, recipe.head_rate, spread
+        )
+        self.result = self.optimizer.weights  # those that training changes, as they would be saved
+        if recipe.averaging and spread.is_split:
+            self.result = {name: weight.clone() for name, weight in self.result.items()}
+        elif recipe.averaging:
+            self.scored = copy.deepcopy(network)
+            self.result = {name: self.scored.get_parameter(name).data for name in self.result}
+        self.size = sum(weight.numel() for weight in self.optimizer.parameters.values())
         self.also_record: Callable[[dict[str, Any]], None] = lambda record: None
 
-    def run(self, save_every: int | None, display: Progress) -> str:
+    def run(self, save_every: int | None, recompute: bool, display: Progress) -> str:
         """Train. Returns how it ended: finished, stopped early, interrupted or diverged."""
         train = self.splits["train"]
-        step_tokens = self.recipe.batch_size * train.tokens / len(train)
+        step_tokens = self.recipe.batch_size * train.tokens / len(train) / self.team.size
         self.network.train()
         with self.optimizer.working_copies(passes=step_tokens / self.runtime.tokens_at_once):
-            return self._steps(save_every, display)
+            self.passes = Passes(self.objective, self.spread, self.runtime, recompute)
+            try:
+                return self._steps(save_every, display)
+            finally:
+                del self.passes  # and with it, DDP's hooks on the weights
 
     def _steps(self, save_every: int | None, display: Progress) -> str:
         state, recipe = self.state, self.recipe
@@ -98,7 +107,13 @@ class Trainer:
                     return "diverged"
                 state.step += 1
                 state.unlogged.append(loss)
-                state.progress = pace.advance(state.step, tokens)
+                overdue = time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES
+                by_clock = pace.advance(state.step, tokens), pace.has_time_to_score, overdue
+                table = self.team.numbers(
+                    *by_clock, ctrl_c.is_set()
+                )  # the first one's clock counts
+                state.progress, has_time_to_score, overdue = table[0, :3].tolist()
+                interrupted = table[:, 3].any()
 
                 last = state.progress >= 1
                 log = last or state.step % recipe.log_every == 0
@@ -107,7 +122,7 @@ class Trainer:
                 display.update(state.step, state.progress, mean, pace.rate, pace.left, log)
                 if log:
                     self._log(mean)
-                due = state.step % recipe.eval_every == 0 and pace.has_time_to_score
+                due = state.step % recipe.eval_every == 0 and has_time_to_score
                 if "valid" in self.splits and (last or due):
                     scores = self.validate()
                     display.say(f"step {state.step:,}  validation {scores_line(scores)}")
@@ -116,43 +131,31 @@ class Trainer:
                 if last:
                     break
 
-                overdue = time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES
-                if ctrl_c.is_set() or (state.step % save_every == 0 if save_every else overdue):
+                if interrupted or (state.step % save_every == 0 if save_every else overdue):
                     self.save()
                     saved_at = time.monotonic()
-                if ctrl_c.is_set():
+                if interrupted:
                     return "interrupted"
         return "finished" if self._healthy() else "diverged"
 
     def step(self, lr: float) -> tuple[float, int]:
-        """One optimizer step, in as many passes as memory needs. Returns its loss and tokens."""
-        train, runtime = self.splits["train"], self.runtime
-        runtime.seed(self.recipe.seed + 1_000_003 * (self.state.step + 1))  # so dropout resumes too
-        batches = [
-            batch
-            for chosen, jitter in self.order.at(self.state.step)
-            for batch in train.batches(chosen, runtime.tokens_at_once, jitter)
-        ]
-        count = sum(batch.count for batch in batches)  # of the whole step, however it is split
-        total = torch.zeros((), device=runtime.device)
-        for batch in batches:
-            with runtime.autocast():
-                loss = self.task.loss(self.network, batch.to(runtime.device), train) / count
-            loss.backward()
-            total += loss.detach()
-        tokens = sum(batch.size for batch in batches)
-        if not self.optimizer.step(lr):
-            return math.nan, tokens
+        """One optimizer step. Returns its loss and tokens."""
+        seed = self.recipe.seed + 1_000_003 * (self.state.step + 1)  # so dropout resumes too
+        loss, tokens = self.passes.run(self.order.at(self.state.step), seed)
+        norm = self.optimizer.step(lr)
         if self.recipe.averaging:
             share = min(1.0, 1 / (self.recipe.averaging * (self.state.step + 1)))
             for name, mean in self.result.items():
                 mean.lerp_(self.optimizer.weights[name], share)
-        return total.item(), tokens
+        return loss.where(norm.isfinite(), math.nan).item(), tokens  # the one wait for the device
 
     def validate(self) -> Scores:
         state, metric = self.state, self.recipe.best_by
-        with self.average.evaluating():
-            scores = self.task.score(self.average, self.splits["valid"], self.runtime)
+        self.spread.fill(self.scored, self.result)
+        with self.scored.evaluating():
+            own = self.task.score(self.scored, self.splits["valid"], self.scoring)
+        self.spread.empty(self.scored)
+        scores = self.team.by_first(lambda: own)  # other machines may round otherwise
         self._record({"step": state.step, **{f"valid_{k}": v for k, v in scores.items()}})
         gain = scores[metric] - state.kept_scores[metric] if state.kept_scores else None
         if gain and not self.task.higher_is_better[metric]:
@@ -184,17 +187,20 @@ class Trainer:
     def _keep(self) -> None:
         """On disk, to spare memory. The last step's weights need no copy."""
         if self.state.progress < 1:
-            self.checkpoint.save_kept(self.result)
+            weights = self.spread.collected(self.result)
+            self.team.by_first(lambda: self.checkpoint.save_kept(weights))
         self.state.kept_step = self.state.step
 
     def return_to_kept(self) -> None:
         state = self.state
         if state.kept_step and (state.progress < 1 or state.kept_step < state.step):
-            for name, weight in self.checkpoint.load_kept().items():
-                self.result[name].copy_(weight)
+            self.spread.hand_out(self._kept(), self.result)
+
+    def _kept(self) -> dict[str, Tensor]:
+        return self.checkpoint.load_kept() if self.state.kept_step and self.team.is_first else {}
 
     def _healthy(self) -> bool:
-        norm = kernels.total_norm(list(self.optimizer.weights.values()))
+        norm = self.spread.norm(list(self.optimizer.weights.values()))
         return self.state.bad_steps < 2 and bool(norm.isfinite())  # one may be an outlier
 
     def _diverged(self, loss: float) -> bool:
@@ -218,20 +224,26 @@ class Trainer:
 
     def save(self) -> None:
         self.state.seconds = self.clock.spent
-        kept = self.checkpoint.load_kept() if self.state.kept_step else {}
-        kept = {f"kept.{name}": weight for name, weight in kept.items()}
-        self.checkpoint.save_state(self._tensors() | kept, asdict(self.state))
+        tensors = self.spread.collected(self._tensors())
+        tensors |= {f"kept.{name}": weight for name, weight in self._kept().items()}
+        self.team.by_first(lambda: self.checkpoint.save_state(tensors, asdict(self.state)))
 
     def restore(self) -> None:
-        (tensors, numbers), frozen_sum = self.checkpoint.load_state(), self.state.frozen_sum
+        tensors: dict[str, Tensor] = {}
+
+        def load() -> State:
+            stored, numbers = self.checkpoint.load_state()
+            with self.checkpoint.reading():
+                if (state := State(**numbers)).frozen_sum != self.state.frozen_sum:
+                    raise ModelError("The base model has changed. Start afresh: --overwrite alone.")
+                tensors.update({name: stored[name] for name in self._tensors()})
+                kept = {name: stored[f"kept.{name}"] for name in self.result if state.kept_step}
+            self.checkpoint.save_kept(kept)
+            return state
+
+        self.state = self.team.by_first(load)
         with self.checkpoint.reading():
-            self.state = State(**numbers)
-            if self.state.frozen_sum != frozen_sum:
-                raise ModelError("The base model has changed. Start afresh: --overwrite alone.")
-            for name, tensor in self._tensors().items():
-                tensor.copy_(tensors[name])
-            kept = {name: tensors[f"kept.{name}"] for name in self.result if self.state.kept_step}
-        self.checkpoint.save_kept(kept)
+            self.spread.hand_out(tensors, self._tensors())
         self.clock.started -= self.state.seconds
 
 

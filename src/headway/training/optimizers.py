@@ -9,12 +9,15 @@ import mmap
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from headway import kernels
 from headway.kernels.plain import AdamSlot, AdamStep
+from headway.team import Team
+from headway.training.spread import Replicas
 
 _MAX_GRADIENT_NORM = 1.0
 _MUON_RATE = 4.0  # times Adam's
@@ -50,11 +53,14 @@ class Optimizer:
         weight_decay: float,
         dtype: torch.dtype,
         head_rate: float = 1.0,
+        spread: Replicas | None = None,
     ) -> None:
         self.kind, self.weight_decay, self.dtype = kind, weight_decay, dtype
-        self.network = network
+        self.network, self.spread = network, spread or Replicas(Team())
         self.parameters = {name: p for name, p in network.named_parameters() if p.requires_grad}
-        self.weights = {name: p.data for name, p in self.parameters.items()}  # always in fp32
+        # This process's part of each, always in fp32.
+        self.weights = {name: self.spread.local(p.data) for name, p in self.parameters.items()}
+        self._by_rows = _lookup_tables(network)
         self.state: dict[str, Tensor] = {}  # flat, so that a checkpoint can hold it
         self.muon_groups: dict[tuple[int, int], list[str]] = defaultdict(list)  # by shape
         self.adam_groups: dict[tuple[bool, float], list[str]] = defaultdict(list)  # decay, rate
@@ -64,7 +70,7 @@ class Optimizer:
             moments = dtype if is_matrix and kind != "muon" else weight.dtype
             self.state[f"{name}.mean"] = _zeros_like(weight, moments)
             if kind == "muon" and is_matrix:
-                rows, columns = weight.shape
+                rows, columns = self.parameters[name].shape
                 stacked = 3 if name.endswith("qkv.weight") and rows == 3 * columns else 1
                 self.muon_groups[rows // stacked, columns].append(name)
             else:
@@ -79,6 +85,7 @@ class Optimizer:
         their gradients in every pass. A sum of many passes' gradients would be too coarse in bf16.
         """
         wanted = self.dtype == torch.bfloat16 and self.kind != "muon" and passes <= _FEW_PASSES
+        wanted &= not self.spread.is_split
         exact = [
             (module.weight, module.weight.data)
             for name, module in self.network.named_modules()
@@ -93,38 +100,47 @@ class Optimizer:
                 parameter.grad, parameter.data = None, weight
 
     @torch.no_grad()
-    def step(self, lr: float) -> bool:
-        """Apply the gradients, clipped, and clear them. False if they are not finite."""
-        grads = {}
-        for name, parameter in self.parameters.items():
-            grad, parameter.grad = parameter.grad, None
-            grad = torch.zeros_like(parameter) if grad is None else grad
-            grads[name] = grad.coalesce() if grad.is_sparse else grad
-        norm = kernels.total_norm([g.values() if g.is_sparse else g for g in grads.values()]).item()
-        if not math.isfinite(norm):
-            return False
-        scale = min(1.0, _MAX_GRADIENT_NORM / (norm + 1e-6))
+    def step(self, lr: float) -> Tensor:
+        """Apply the gradients, clipped, and clear them. Returns their norm.
+
+        If that is not finite, the weights may be spoilt: on a GPU, a look at it would mean a wait.
+        """
+        grads = {name: self._take_gradient(name) for name in self.parameters}
+        norm = self.spread.norm([g.values() if g.is_sparse else g for g in grads.values()])
+        scale: Any = (_MAX_GRADIENT_NORM / (norm + 1e-6)).clamp(max=1)
+        if norm.is_cpu:
+            if not math.isfinite(size := norm.item()):
+                return norm
+            scale = min(1.0, _MAX_GRADIENT_NORM / (size + 1e-6))
         for shape, names in self.muon_groups.items():
-            self._muon({name: grads[name].mul_(scale) for name in names}, shape, lr)
+            # Shards are gathered for it, so then only one matrix goes at a time.
+            for group in ([name] for name in names) if self.spread.is_split else [names]:
+                self._muon({name: grads[name].mul_(scale) for name in group}, shape, lr)
         for (decays, rate), names in self.adam_groups.items():
             beta1, decay = 0.8 if self.kind == "muon" else 0.9, self.weight_decay * decays
             step = AdamStep(lr * rate, beta1, 0.95, 1e-10, decay, self.kind != "adam", scale)
             self._adam([self._slot(name, grads[name]) for name in names], step)
-        return True
+        return norm
+
+    def _take_gradient(self, name: str) -> Tensor:
+        parameter = self.parameters[name]
+        grad, parameter.grad = parameter.grad, None
+        grad = self.spread.local(torch.zeros_like(parameter) if grad is None else grad)
+        if name in self._by_rows and not grad.is_sparse:  # processes exchange it dense
+            return grad.to_sparse(1)
+        return grad.coalesce() if grad.is_sparse else grad
 
     def _muon(self, grads: dict[str, Tensor], shape: tuple[int, int], lr: float) -> None:
         """Momentum, then a step of equal size in each of its directions (Jordan et al., 2024)."""
         for name, grad in grads.items():
             mean = self.state[f"{name}.mean"].lerp_(grad, 1 - _MOMENTUM)
             grad.lerp_(mean, _MOMENTUM)  # Nesterov's look-ahead
-        updates = orthogonalize(
-            torch.cat([grad.to(self.dtype).view(-1, *shape) for grad in grads.values()])
-        )
+        wholes = [self.spread.whole(x.to(self.dtype)).view(-1, *shape) for x in grads.values()]
+        updates = orthogonalize(torch.cat(wholes)).split(list(map(len, wholes)))
         rate = lr * _MUON_RATE * math.sqrt(max(1, shape[0] / shape[1]))
-        weights = [self.weights[name] for name in grads]
-        counts = [len(weight) // shape[0] for weight in weights]
-        for weight, update in zip(weights, updates.split(counts), strict=True):
-            weight.mul_(1 - lr * self.weight_decay).view(-1, *shape).add_(update, alpha=-rate)
+        for name, update in zip(grads, updates, strict=True):
+            weight = self.weights[name].mul_(1 - lr * self.weight_decay)
+            weight.add_(self.spread.own(update.flatten(0, 1)), alpha=-rate)
 
     def _slot(self, name: str, grad: Tensor) -> AdamSlot:
         weight, parameter = self.weights[name], self.parameters[name]
@@ -133,18 +149,30 @@ class Optimizer:
         return AdamSlot(weight, grad, mean, variance, step, copy)
 
     def _adam(self, slots: list[AdamSlot], step: AdamStep) -> None:
-        kernels.adam([slot for slot in slots if not slot.grad.is_sparse], step)
-        for weight, grad, mean, variance, count, _ in slots:
-            if grad.is_sparse:  # an embedding table: only the rows of this step's tokens move
-                rows = grad.indices()[0]
-                part = AdamSlot(weight[rows], grad.values(), mean[rows], variance[rows], count)
-                kernels.adam([part], step)
-                weight[rows], mean[rows], variance[rows] = part.weight, part.mean, part.variance
+        kernels.adam([x for x in slots if not x.grad.is_sparse and x.weight.numel()], step)
+        for weight, grad, mean, variance, count, _ in (x for x in slots if x.grad.is_sparse):
+            used = grad.values().any(1)  # an embedding table: only this step's tokens move
+            rows, values = grad.indices()[0, used], grad.values()[used]
+            if not len(rows):
+                count += 1
+                continue
+            kernels.adam(
+                [part := AdamSlot(weight[rows], values, mean[rows], variance[rows], count)], step
+            )
+            weight[rows], mean[rows], variance[rows] = part.weight, part.mean, part.variance
+
+
+def _lookup_tables(network: nn.Module) -> set[str]:
+    """The weights that get only sparse gradients."""
+    modules = list(network.modules())
+    sparse = {id(x.weight) for x in modules if isinstance(x, nn.Embedding) and x.sparse}
+    sparse -= {id(x.weight) for x in modules if isinstance(x, nn.Linear)}
+    return {name for name, weight in network.named_parameters() if id(weight) in sparse}
 
 
 def _zeros_like(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """Fresh pages take no memory until they are written, and most of a vocabulary's never are."""
-    if not weight.is_cpu:
+    if not (weight.is_cpu and weight.numel()):
         return torch.zeros_like(weight, dtype=dtype)
     pages = mmap.mmap(-1, weight.numel() * dtype.itemsize, access=mmap.ACCESS_COPY)
     return torch.frombuffer(pages, dtype=dtype).view(weight.shape)

@@ -12,7 +12,7 @@ from headway.tasks.base import Source, Trainable
 
 # Options that do not change what is learned, so a resumed run may have others.
 _FREE = {"out", "overwrite", "resume", "save_every", "log_every", "device", "threads", "quiet"}
-_FREE.add("tensorboard")
+_FREE |= {"tensorboard", "shard", "checkpoint_activations"}
 _MAY_BE_PATHS = {"base", "target", "valid_target", "test_target"}
 
 

@@ -2,16 +2,17 @@
 
 import math
 import os
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from headway import kernels
 from headway.checkpoint import files
+from headway.checkpoint.families.family import count_weights
 from headway.checkpoint.folder import (
     Bundle,
     check_destination,
@@ -19,22 +20,43 @@ from headway.checkpoint.folder import (
     load_folder,
     save_folder,
 )
+from headway.checkpoint.stored import Stored
 from headway.data.batches import Examples
 from headway.errors import ModelError, OptionError, TrainingFailed
 from headway.nn import Transformer
 from headway.options import Data, TrainOptions, as_path
-from headway.runtime import Runtime
+from headway.runtime import Runtime, device_for
 from headway.tasks.base import Plan, Recipe, Source, Trainable
 from headway.tasks.findings import Findings
+from headway.team import Team, join
 from headway.training import adapters, request
 from headway.training.board import tensorboard
 from headway.training.checkpoints import Checkpoint
 from headway.training.loop import Trainer
+from headway.training.mirror import mirrored
 from headway.training.progress import Progress, duration
 from headway.training.schedule import Clock
+from headway.training.spread import Replicas, Shards
 from headway.views.report import Report, command_for, write_beside
 
 _COMPLETE = ("finished", "stopped early")
+_FOR_ALL_PROCESSES = (
+    "precision",
+    "minutes",
+    "log_every",
+    "save_every",
+    "shard",
+    "checkpoint_activations",
+)
+
+
+class _Briefing(NamedTuple):
+    """What the first process tells the others, which read neither the data nor a checkpoint."""
+
+    learner: Trainable | None  # None if the run has already finished
+    options: dict[str, Any]
+    request: dict[str, Any]
+    resuming: bool
 
 
 class Run:
@@ -42,9 +64,10 @@ class Run:
         request.check_options(task, options)
         self.task, self.data, self.options, self.started = task, data, options, started
         self.out = as_path(options.out or f"{_stem(data)}-{task.name}")
-        self.checkpoint = Checkpoint(self.out)
+        self.checkpoint = Checkpoint(files.beside(self.out, ".checkpoint"))
         self.may_replace = options.overwrite
-        self.runtime = Runtime(options)
+        self.team = join(device_for(options))
+        self.runtime = Runtime(options, self.team)
         self.request: dict[str, Any] = {}
         self.findings = Findings()
 
@@ -63,20 +86,53 @@ class Run:
 
     def execute(self) -> Bundle:
         """Train and save the model, or load it if --resume finds the run already finished."""
-        resume, plan = self.options.resume, None
-        with self.checkpoint.locked():
-            if resume and self.checkpoint.has_run:
-                plan = self._resume()
-            elif resume and (finished := self._finished_model()):
-                self.runtime.note(f"{self.out} has already finished training.")
-                return finished
-            with self.runtime.active(), self.runtime.own_random_state(), torch.enable_grad():
-                plan = plan or self._prepare()
-                if plan.recipe.tuned_kernels and not kernels.compiled():
-                    self.runtime.note("Compiling the CPU kernels. This takes some seconds, once.")
-                with kernels.tuned(plan.recipe.tuned_kernels):
-                    bundle = self._train(plan)
-            return self._save(bundle)
+        with self.team.failing_together(), ExitStack() as held:
+            briefing = self.team.by_first(lambda: self._begin(held))
+            if not self.team.is_first:
+                self._follow(briefing)
+            if briefing.learner is None:
+                bundle = load_folder(
+                    held.enter_context(mirrored(self.team, self.out, "headway.json", "*"))
+                )
+            else:
+                folder = held.enter_context(
+                    mirrored(self.team, self.checkpoint.folder, "run.json", "data/*")
+                )
+                plan = self.plan if self.team.is_first else self._plan_in(folder)
+                with self.runtime.active(), self.runtime.own_random_state(), torch.enable_grad():
+                    bundle = self._train(plan, briefing.resuming)
+                self.team.by_first(lambda: self._save(bundle))
+        self.runtime.team = Team()  # from here on, each process uses the model as it likes
+        return bundle
+
+    def _begin(self, held: ExitStack) -> _Briefing:
+        held.enter_context(self.checkpoint.locked())
+        if self.options.resume and self.checkpoint.has_run:
+            self.plan = self._resume()
+        elif self.options.resume and self._has_finished():
+            self.runtime.note(f"{self.out} has already finished training.")
+            return _Briefing(None, {}, {}, False)
+        else:
+            with self.runtime.active(), self.runtime.own_random_state():
+                self.plan = self._prepare()
+        given = self.options.given()
+        options = {name: given.get(name) for name in _FOR_ALL_PROCESSES}
+        return _Briefing(self.learner, options, self.request, self.checkpoint.has_state)
+
+    def _follow(self, briefing: _Briefing) -> None:
+        own = {name: getattr(self.options, name) for name in ("device", "threads", "precision")}
+        self.options, self.request = TrainOptions.of(own | briefing.options), briefing.request
+        self.runtime = Runtime(self.options, self.team)
+        if briefing.learner:
+            self.learner = briefing.learner
+
+    def _plan_in(self, folder: Path) -> Plan:
+        self.checkpoint = Checkpoint(folder)
+        return self._as_asked(self.checkpoint.load_run()[0])
+
+    def _as_asked(self, plan: Plan) -> Plan:
+        log_every = self.options.log_every or plan.recipe.log_every
+        return replace(plan, recipe=replace(plan.recipe, log_every=log_every))
 
     def _prepare(self) -> Plan:
         options, runtime, checkpoint = self.options, self.runtime, self.checkpoint
@@ -115,29 +171,24 @@ class Run:
         self._adopt(saved)
         self.may_replace |= overwrite
         self._check_out()
-        log_every = self.options.log_every or plan.recipe.log_every
-        return replace(plan, recipe=replace(plan.recipe, log_every=log_every))
+        return self._as_asked(plan)
 
-    def _finished_model(self) -> Bundle | None:
+    def _has_finished(self) -> bool:
         """With --overwrite too, only the very same request counts, and any other starts afresh."""
         if not holds_model(self.out):
-            return None
-        bundle = None
+            return False
         if self.options.overwrite:
             self.request = request.describe(self.task, self.sources, self.options)
         else:
-            bundle = load_folder(self.out)
-            self._adopt(bundle.info)
-        if self._outcome_in_out() not in _COMPLETE:
-            return None
-        return bundle or load_folder(self.out)
+            self._adopt(Stored(self.out).info)
+        return self._outcome_in_out() in _COMPLETE
 
     def _adopt(self, saved: dict[str, Any]) -> None:
         """Take up an earlier request, with its options for those that were left out."""
         self.options = TrainOptions.of(
             saved["options"] | saved.get("paths", {}) | self.options.given()
         )
-        self.runtime = Runtime(self.options)
+        self.runtime = Runtime(self.options, self.team)
         if changed := request.changes(
             saved, request.describe(self.task, self.sources, self.options)
         ):
@@ -158,7 +209,7 @@ class Run:
     def _check_out(self) -> None:
         check_destination(self.out, self.may_replace or bool(self._outcome_in_out()))
 
-    def _train(self, plan: Plan) -> Bundle:
+    def _train(self, plan: Plan, resuming: bool) -> Bundle:
         runtime, checkpoint, recipe = self.runtime, self.checkpoint, plan.recipe
         with checkpoint.reading():
             splits = {
@@ -170,48 +221,82 @@ class Run:
             self._announce(plan, len(splits["train"]))
         runtime.seed(recipe.seed)
         plan = replace(plan, config=replace(plan.config, dropout=recipe.dropout))
-        bundle = self.learner.start(plan, splits["train"], runtime, checkpoint.has_state)
-        bundle.network, bundle.history, result = self._fit(bundle.network, splits, recipe)
-        bundle.info = self.request | plan.info | result | {"data": plan.data}
-        bundle.info["recipe"] = asdict(recipe) | {"precision": runtime.arithmetic}
-        if result["outcome"] not in _COMPLETE:
-            splits.pop("test", None)
-        if result["kept_step"]:
-            self.findings = self.learner.conclude(bundle, splits, runtime)
+        tuned = recipe.tuned_kernels and runtime.device.type == "cpu"
+        if tuned and not kernels.compiled():
+            runtime.note("Compiling the CPU kernels. This takes some seconds, once.")
+        with kernels.tuned(tuned):
+            scoring = self._place_for_whole(plan)
+            bundle = self.learner.start(plan, splits["train"], scoring, resuming)
+            fitted = self._fit(bundle.network, splits, recipe, scoring, resuming)
+            bundle.network, bundle.history, result = fitted
+            bundle.info = self.request | plan.info | result | {"data": plan.data}
+            bundle.info["recipe"] = asdict(recipe) | {"precision": runtime.arithmetic}
+            if result["outcome"] not in _COMPLETE:
+                splits.pop("test", None)
+            if result["kept_step"]:
+                self.findings = self.learner.conclude(bundle, splits, scoring)
+        self.runtime = scoring
         return bundle
 
+    @property
+    def _shards(self) -> bool:
+        return self.options.shard and self.team.size > 1
+
+    def _place_for_whole(self, plan: Plan) -> Runtime:
+        """Weights that would crowd their shards out of a GPU are loaded and scored on the CPU."""
+        if self._shards and (device := self.runtime.device).type == "cuda":
+            needed = (4 + 16 / self.team.size) * count_weights(plan.config)
+            if needed > 0.8 * torch.cuda.get_device_properties(device).total_memory:
+                return Runtime(replace(self.options, device="cpu"), self.team)
+        return self.runtime
+
     def _fit(
-        self, network: Transformer, splits: dict[str, Examples], recipe: Recipe
+        self,
+        network: Transformer,
+        splits: dict[str, Examples],
+        recipe: Recipe,
+        scoring: Runtime,
+        resuming: bool,
     ) -> tuple[Transformer, list[dict[str, Any]], dict[str, Any]]:
         """The network to keep, the log, and how the run went."""
-        runtime = self.runtime
+        runtime, options = self.runtime, self.options
         runtime.seed(recipe.seed + 1)
         adapters.freeze(network, recipe.freeze)
         if recipe.lora:
             adapters.add_lora(network, recipe.lora)
         if recipe.new_tokens:
             adapters.free_vocabulary(network)
+        spread = (Shards if self._shards else Replicas)(self.team)
         trainer = Trainer(
-            network, self.learner, splits, recipe, runtime, self.clock, self.checkpoint
+            network,
+            self.learner,
+            splits,
+            recipe,
+            runtime,
+            self.clock,
+            self.checkpoint,
+            spread,
+            scoring,
         )
-        if self.checkpoint.has_state:
+        if resuming:
             trainer.restore()
             runtime.note(f"Resuming from step {trainer.state.step:,}.")
         with (
             tensorboard(self.options.tensorboard, trainer.state.history) as trainer.also_record,
             Progress(runtime.quiet, bool(self.options.log_every)) as display,
         ):
-            outcome = trainer.run(self.options.save_every, display)
+            outcome = trainer.run(options.save_every, options.checkpoint_activations, display)
         state, kept_step = trainer.state, trainer.state.step
         if state.kept_scores or outcome == "diverged":
             kept_step = state.kept_step
             trainer.return_to_kept()
-        adapters.make_plain(trainer.average)
+        spread.fill(trainer.scored, trainer.result)
+        adapters.make_plain(trainer.scored)
         metrics = {"validation": state.kept_scores} if state.kept_scores else {}
         result = {"outcome": outcome, "steps": state.step, "kept_step": kept_step}
-        return trainer.average.eval(), state.history, result | {"metrics": metrics}
+        return trainer.scored.eval(), state.history, result | {"metrics": metrics}
 
-    def _save(self, bundle: Bundle) -> Bundle:
+    def _save(self, bundle: Bundle) -> None:
         info, note = bundle.info, self.runtime.note
         if info["outcome"] not in _COMPLETE:
             self._stop_short(bundle)
@@ -235,7 +320,6 @@ class Run:
             f"Saved {self.out}, with the weights of step {info['kept_step']:,} of "
             f"{info['steps']:,}, after {duration(self.clock.spent)}."
         )
-        return bundle
 
     def _report(self, bundle: Bundle, folder: Path) -> None:
         info, options = bundle.info, self.options.given()

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from headway.checkpoint.files import beside
 from headway.checkpoint.folder import Bundle
 from headway.errors import OptionError
 from headway.options import Data, flag
@@ -46,8 +47,7 @@ class Report:
 
 def write_beside(folder: Path, report: Report) -> str:
     """Returns a note. The model is already saved, so nothing here may fail the run."""
-    named = folder if folder.name not in ("", "..") else folder.resolve()
-    path = named.parent / f"{named.name}.report.html"
+    path = beside(folder, ".report.html")
     try:
         if os.path.lexists(path):
             with path.open("rb") as file:

@@ -19,7 +19,7 @@ from headway.data.inputs import Inputs, blank_faults
 from headway.data.questions import read_asked, read_questions
 from headway.data.text import checked_texts
 from headway.errors import DataError, ModelError, OptionError
-from headway.kernels import Layout
+from headway.kernels import Layout, sent
 from headway.nn import Transformer
 from headway.options import AnswerOptions, Data, DataOptions, LabelOptions, TrainOptions
 from headway.runtime import Runtime
@@ -131,7 +131,7 @@ class Answering(Supervised):
         """Which of a window's tokens is the start, and which the end, are two classifications."""
         logits, layout = by_token(network, batch), Layout(examples.lengths(batch.chosen))
         logits = layout.pad(logits).where(layout.mask(logits.device)[..., None], -torch.inf)
-        wanted = torch.from_numpy(examples.targets[batch.chosen]).to(logits.device)
+        wanted = sent(examples.targets[batch.chosen], logits.device)
         return F.cross_entropy(logits, wanted, reduction="sum") / 2
 
     def measure(

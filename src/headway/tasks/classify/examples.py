@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from headway.data.documents import Documents
+from headway.kernels import sent
 from headway.tasks.classify.fitting import Affine, calibrate, fit_line
 
 _SMOOTHING = 0.1  # calibration makes the scores sharp again
@@ -41,12 +42,12 @@ class Examples(Documents):
 
     def loss(self, logits: Tensor, chosen: np.ndarray, kind: str) -> Tensor:
         """Summed over the chosen examples."""
-        targets, weights = self.targets[chosen], torch.from_numpy(self.weights).to(logits)
+        targets, weights = self.targets[chosen], sent(self.weights, logits.device)
         if kind == "single":
-            classes = torch.from_numpy(targets).to(logits.device)
+            classes = sent(targets, logits.device)
             losses = F.cross_entropy(logits, classes, reduction="none", label_smoothing=_SMOOTHING)
             return losses @ weights[classes]
-        wanted = torch.from_numpy((targets - self.scale[1]) / self.scale[0]).to(logits)
+        wanted = sent(np.float32((targets - self.scale[1]) / self.scale[0]), logits.device)
         if kind == "number":
             return F.mse_loss(logits[:, 0], wanted, reduction="sum")
         return F.binary_cross_entropy_with_logits(

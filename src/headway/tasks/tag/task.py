@@ -17,6 +17,7 @@ from headway.data.documents import DocumentBatch, Documents
 from headway.data.entities import read_entities, read_to_tag
 from headway.data.inputs import Inputs
 from headway.errors import DataError, ModelError
+from headway.kernels import sent
 from headway.nn import Transformer
 from headway.nn.transformer import IGNORE
 from headway.options import Data, DataOptions, LabelOptions, TrainOptions
@@ -143,9 +144,7 @@ class Tag(Supervised):
         wanted = np.concatenate(
             [examples.targets[offsets[n] : offsets[n + 1]] for n in batch.chosen]
         )
-        total = F.cross_entropy(
-            logits, torch.from_numpy(wanted).to(logits.device).long(), reduction="sum"
-        )
+        total = F.cross_entropy(logits, sent(wanted, logits.device).long(), reduction="sum")
         return total * len(examples) / examples.tokens
 
     def measure(

@@ -17,7 +17,6 @@ from headway.data.dataset import Dataset
 from headway.data.split import Split, default_fraction
 from headway.data.text import Text
 from headway.decoding.generation import Generator
-from headway.engine import Inference
 from headway.errors import DataError, ModelError, OptionError
 from headway.nn import Transformer
 from headway.options import (
@@ -118,12 +117,7 @@ class Generate(Generating):
         return network.head.loss(network.hidden_states(batch.tokens), batch.labels)
 
     def score(self, network: Transformer, examples: ScoringWindows, runtime: Runtime) -> Scores:
-        nats, corpus = 0.0, examples.corpus
-        with Inference(network, runtime, examples.tokens).active():
-            for first in range(0, len(examples), step := 1 << 14):
-                chosen = np.arange(first, min(first + step, len(examples)))
-                for batch in examples.batches(chosen, runtime.tokens_at_once):
-                    nats += self.loss(network, batch.to(runtime.device), examples).item()
+        nats, corpus = self.total_loss(network, examples, runtime), examples.corpus
         scores = likelihood.likelihood_scores(nats, corpus.targets, corpus.counts["bytes"])
         return scores | {"unknown_tokens": corpus.counts["unknown"]}
 

@@ -16,7 +16,6 @@ from headway.data.inputs import Inputs
 from headway.data.lessons import Lesson, LessonBatch, Lessons
 from headway.decoding.generation import Generation, check_can_generate
 from headway.decoding.sampling import Sampling
-from headway.engine import Inference
 from headway.errors import DataError
 from headway.nn import Transformer
 from headway.options import TrainOptions
@@ -126,15 +125,12 @@ class Writing(Supervised):
         """The summed loss of the targets' tokens, and their count."""
         framing = framing_of(bundle.tokenizer, bundle.info, bundle.generation)
         window = bundle.info.get("window", bundle.network.config.max_len)
-        (lessons, _, lost), total = self.lessons(framing, examples, window), 0.0
+        lessons, _, lost = self.lessons(framing, examples, window)
         if not len(lessons):
             raise DataError(f"No example to score fits in {window} tokens.")
         if lost:
             runtime.note(f"Examples of over {window} tokens, which the loss leaves out: {lost:,}.")
-        with Inference(bundle.network, runtime, lessons.tokens).active():
-            for batch in lessons.batches(np.arange(len(lessons)), runtime.tokens_at_once):
-                total += self.loss(bundle.network, batch.to(runtime.device), lessons).item()
-        return total, lessons.targets
+        return self.total_loss(bundle.network, lessons, runtime), lessons.targets
 
 
 class Rewriting(Writing):
@@ -164,9 +160,11 @@ class Rewriting(Writing):
     def measure(
         self, bundle: Bundle, examples: list[Example], usage: Any, runtime: Runtime
     ) -> Measured:
-        inputs = Inputs.of([example.text for example in examples])
-        found, settings = self.rewrite(bundle, inputs, usage, runtime)
-        results = list(found)
+        def results_for(texts: list[str]) -> list[Generation]:
+            return list(self.predict(bundle, Inputs.of(texts), usage, runtime))
+
+        _, settings = self.rewrite(bundle, Inputs.of([]), usage, runtime)
+        results = list(runtime.team.shared([example.text for example in examples], results_for))
         scores = self.compare([each.text for each in results], [each.answers for each in examples])
         of_tokens = "_token_id", "suppress_tokens"
         shown = {k: v for k, v in asdict(settings).items() if not k.endswith(of_tokens)}
