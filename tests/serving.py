@@ -24,7 +24,7 @@ def write_zoo(folder):
     tags = "O", f"B-{MARKUP}", f"I-{MARKUP}"
     folders = [
         write_checkpoint(folder / "sorter", "bert", "classify", ("no", MARKUP, "yes")),
-        write_checkpoint(folder / "talker", "qwen3"),
+        write_checkpoint(folder / "talker", "qwen3", max_position_embeddings=200_000),
         write_checkpoint(folder / "rewriter", "t5", task_specific_params=PRESETS),
         write_checkpoint(folder / "finder", "roberta", "answer"),
         write_checkpoint(folder / "tagger", "roberta", "tag", tags),

@@ -72,8 +72,8 @@ def test_a_result_does_not_depend_on_its_neighbours(classifier):
 def test_the_end_of_a_long_document_is_learned_from_and_read(monkeypatch):
     original = Runtime.__init__
 
-    def with_little_memory(self, options):
-        original(self, options)
+    def with_little_memory(self, *arguments):
+        original(self, *arguments)
         self.tokens_at_once = 16  # so that a document's windows come in several parts
 
     rows = [row | {"text": "the name of " * 12 + row["text"]} for row in reviews(40)]

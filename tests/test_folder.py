@@ -87,7 +87,7 @@ def test_a_folder_reloads_whole_and_quotes_no_data_or_path(style, model_type, pr
         loaded.metrics["validation"]["loss"]
     )
     assert files.read_json(Path("m/config.json"))["model_type"] == model_type
-    assert [path.name for path in tmp_path.iterdir()] == ["m"]
+    assert {path.name for path in tmp_path.iterdir()} == {"m", "m.report.html"}
     for path in Path("m").iterdir():
         for secret in prose.read_bytes()[100:130], bytes(prose.parent), bytes(tmp_path):
             assert secret not in path.read_bytes()

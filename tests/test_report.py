@@ -18,7 +18,7 @@ from sklearn.metrics import confusion_matrix
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import headway
-from headway import OptionError
+from headway import OptionError, TrainingFailed
 from headway.views import charts
 
 TINY = {"steps": 12, "eval_every": 4, "log_every": 2, "precision": "fp32", "quiet": True}
@@ -147,6 +147,17 @@ def test_someone_elses_file_is_kept_and_the_folder_quotes_no_row(bert):
     assert not any(rows[0]["text"].encode() in file.read_bytes() for file in Path("m").iterdir())
 
 
+def test_a_diverged_run_reports_too(prose):
+    with pytest.raises(TrainingFailed, match="last good model"):
+        headway.train(
+            "generate",
+            prose,
+            out="m",
+            **SMALL | TINY | {"lr": 10, "eval_every": 1, "log_every": 1, "steps": 30},
+        )
+    assert "diverged" in Path("m.report.html").read_text("utf-8")
+
+
 def test_tensorboard_gets_the_log(prose):
     headway.train("generate", prose, out="m", tensorboard="logs", **SMALL | TINY)
     log = list(map(json.loads, Path("m/metrics.jsonl").read_text().splitlines()))
@@ -175,7 +186,7 @@ def test_confused_labels_stand_together_and_the_many_are_cut_down():
 
 @given(
     st.lists(
-        st.floats(-(2.0**40), 2.0**40, allow_subnormal=False, width=32), min_size=1, max_size=5
+        st.floats(-(2.0**120), 2.0**120, allow_subnormal=False, width=32), min_size=1, max_size=5
     )
 )
 def test_an_axis_holds_every_value_in_a_few_distinct_ticks(values):

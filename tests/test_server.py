@@ -13,6 +13,7 @@ from pathlib import Path
 import httpx
 import openai
 import pytest
+from checkpoints import write_checkpoint
 from conftest import command
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -183,9 +184,36 @@ def test_errors_come_in_openais_shape_and_before_a_stream(client):
         client.completions.create(model="talker", prompt="a", top_p=2, stream=True)
     with pytest.raises(openai.BadRequestError, match="dimensions"):
         client.embeddings.create(model="sorter", input="a", dimensions=8)
-    long = [*CHAT, {"role": "assistant", "content": "name " * 200}, CHAT[1]]
-    with pytest.raises(openai.UnprocessableEntityError, match="context of 128"):
-        client.chat.completions.create(model="talker", messages=long, stream=True)
+
+
+def test_a_prompt_must_fit_the_context_and_openais_reply_ends_with_it():
+    with serving([write_checkpoint("brief", "qwen3")], max_output_tokens=200) as server:
+        long = [*CHAT, {"role": "assistant", "content": "name " * 200}, CHAT[1]]
+        reply = server.post("/v1/chat/completions", json={"messages": long, "stream": True})
+        assert reply.status_code == 422 and "context of 128" in reply.text
+        body = {"messages": CHAT, "min_new_tokens": 200, "top_p": 0, "stop": "", "metadata": {}}
+        assert server.post("/v1/chat/completions", json=body).json()["usage"]["total_tokens"] == 129
+        assert server.post("/generate", json={"inputs": "a"}).json()["tokens"] == 200
+
+
+@pytest.mark.parametrize(
+    "path, body",
+    [
+        ("/classify", {"inputs": {"text": "good", "text_pair": "bad"}}),
+        ("/answer", {"inputs": {"question": "Which?", "context": "mine"}, "context": "other"}),
+        ("/generate", {"inputs": "a", "model": "talker", "next_tokens": 2, "top_k": 1}),
+    ],
+)
+def test_nothing_in_a_request_is_passed_over(server, path, body):
+    assert server.post(path, json=body).status_code == 422
+
+
+def test_one_request_cannot_take_the_whole_batch(server):
+    with post_raw(server, "/generate", ENDLESS | {"inputs": ["a"] * 300}):
+        wait_for(lambda: server.models["talker"]._decoding._decoder.running)
+        body = {"inputs": "a", "model": "talker", "max_new_tokens": 2}
+        assert server.post("/generate", json=body).json()["tokens"] == 2
+    wait_for(lambda: not server.models["talker"]._decoding.has_work)
 
 
 def at_once(server, requests):
@@ -276,7 +304,9 @@ def test_the_loop_outlives_a_failure_whose_log_quotes_no_text(server, monkeypatc
 
 def test_past_a_limit_the_reply_says_which(zoo):
     limits = {"max_body": 5000, "max_inputs": 4, "max_input_tokens": 300, "max_requests": 2}
-    with serving([zoo["talker"], zoo["sorter"]], max_output_tokens=50, **limits) as server:
+    with serving(
+        [zoo[x] for x in ("talker", "sorter", "rewriter")], max_output_tokens=50, **limits
+    ) as server:
 
         def refusal(path, status, **sent):
             reply = server.post(path, **sent)
@@ -290,7 +320,10 @@ def test_past_a_limit_the_reply_says_which(zoo):
         assert "300 tokens" in refusal(
             "/embed", 422, json={"inputs": ["a"] * 4, "prefix": "a " * 99, "model": "sorter"}
         )
-        assert "50 new" in refusal("/v1/completions", 422, json={"prompt": "a", "max_tokens": 51})
+        body = {"prompt": "a", "max_tokens": 51, "model": "talker"}
+        assert "50 new" in refusal("/v1/completions", 422, json=body)
+        body = {"inputs": "The name. " * 40, "prefix": "a " * 40, "max_new_tokens": 1}
+        assert "prefixes" in refusal("/translate", 422, json=body)
         assert "128 tokens" in refusal(
             "/attention", 422, json={"inputs": "a " * 200, "model": "sorter"}
         )

@@ -11,6 +11,7 @@ import pytest
 from checkpoints import write_checkpoint
 from conftest import command, reviews
 
+import headway
 from headway import DataError
 from headway.data import files, output, table
 from headway.data.table import InParts, read_table
@@ -118,11 +119,11 @@ def test_a_late_wrong_byte_stops_the_job_before_it_starts(classifier, monkeypatc
 def test_memory_does_not_grow_with_the_rows(classifier, monkeypatch):
     monkeypatch.setattr(table, "PART", 20_000)
     monkeypatch.setattr(files, "_DETECT_BYTES", 1000)
-    peaks = []
+    model, peaks = headway.load(classifier.folder, precision="int8"), []  # its engine starts now
     for count in 3000, 3000, 15_000:
         pandas.DataFrame(reviews(count)).to_csv("a.csv")
         tracemalloc.start()
-        results = classifier.predict_each("classify", "a.csv", output="b.csv", overwrite=True)
+        results = model.predict_each("classify", "a.csv", output="b.csv", overwrite=True)
         assert sum(1 for _ in results) == count
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()

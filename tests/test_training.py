@@ -152,8 +152,8 @@ def test_splitting_a_step_into_passes_changes_nothing(prose, monkeypatch):
     train(prose, out="whole", **options)
     original = Runtime.__init__
 
-    def with_little_memory(runtime, options):
-        original(runtime, options)
+    def with_little_memory(runtime, *arguments):
+        original(runtime, *arguments)
         runtime.tokens_at_once = 50
 
     monkeypatch.setattr(Runtime, "__init__", with_little_memory)
@@ -262,7 +262,10 @@ def test_an_interrupted_overwrite_leaves_the_earlier_model(at_step):
 
 
 def test_two_runs_cannot_share_a_folder():
-    with Checkpoint(Path("m")).locked(), pytest.raises(headway.ModelError, match="Another run"):
+    with (
+        Checkpoint(Path("m.checkpoint")).locked(),
+        pytest.raises(headway.ModelError, match="Another run"),
+    ):
         train(SENTENCES, steps=1)
 
 

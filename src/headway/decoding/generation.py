@@ -77,6 +77,7 @@ class Generator:
         self.stops = options.stop or []
         self.growth = (preset or {}).get("growth")  # the most tokens to write for each one read
         self.network, self.runtime = bundle.network, runtime
+        self.slides = True  # past a full context, by forgetting its older half
         self._has_met_unknown = False
 
     @cached_property
@@ -125,6 +126,8 @@ class Generator:
         sequence = Sequence(self.start or prompt, self.settings, draws, source)
         if self.growth and not (self.options.max_new_tokens or self.options.min_new_tokens):
             sequence.limit = self.growth * len(prompt) + SPARE_TOKENS
+        if not (self.slides or self.start):
+            sequence.limit = min(sequence.limit, self.network.config.max_len + 1 - len(prompt))
         stream = TextStream(sequence, self.tokenizer, self.stops, eager)
         sequence.after_step = stream.collect
         self.loop.waiting.append(sequence)

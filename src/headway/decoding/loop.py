@@ -140,6 +140,11 @@ class Decoder:
             self.running.append(self.waiting.popleft())
         return joining
 
+    def share_of(self, sequence: Sequence) -> float:
+        """How much of a full batch it takes up."""
+        rows = sequence.settings.num_beams
+        return max(rows / MAX_ROWS, rows * self._size(sequence) / self._most_tokens)
+
     def _size(self, sequence: Sequence) -> float:
         """About how many tokens each of its rows will hold."""
         settings = sequence.settings

@@ -61,12 +61,11 @@ class Writing(Body):
     def options(self, most: int) -> dict[str, Any]:
         if self.stream_options and not self.stream:
             raise OptionError("stream_options goes with stream.")
-        names = "temperature", "top_p", "stop", "top_k", "repetition_penalty", "min_new_tokens"
-        seed = None if self.seed is None else self.seed % 2**63  # theirs may be negative
-        return {name: getattr(self, name) for name in names} | {
-            "seed": seed,
-            "max_new_tokens": most,
-        }
+        names = "temperature", "top_p", "top_k", "repetition_penalty", "min_new_tokens"
+        options = {name: getattr(self, name) for name in names} | {"max_new_tokens": most}
+        options["seed"] = None if self.seed is None else self.seed % 2**63  # theirs may be negative
+        options["stop"] = self.stop or None
+        return options | ({"top_p": None, "temperature": 0} if self.top_p == 0 else {})
 
 
 class Completion(Writing):
@@ -104,6 +103,8 @@ class Chat(Writing):
     top_logprobs: _Zero = None
     response_format: Annotated[Any, _only({"type": "text"}), SkipJsonSchema()] = None
     store: _Zero = None
+    metadata: _Empty = None
+    parallel_tool_calls: _Zero = None
     tools: _Empty = None
     tool_choice: Annotated[Any, _only("none"), SkipJsonSchema()] = None
 
@@ -194,13 +195,14 @@ async def _write(
             "finish_reason": reason,
         }
 
+    prompter = await model.prompter(prompts, body.options(most))
+    prompter.generator.slides = False  # their replies end with the context
     if not body.stream:
-        results, read = await model.complete(prompts, body.options(most))
+        results = await model.complete(prompter)
         choices = [choice(index, x.text, x.finish_reason) for index, x in enumerate(results)]
-        usage = _usage(read, sum(result.tokens for result in results))
+        usage = _usage(prompter.tokens_read, sum(result.tokens for result in results))
         return reply(head | {"choices": choices, "usage": usage})
 
-    prompter = await model.prompter(prompts, body.options(most))
     pieces = model.pieces(prompter)
     first = await anext(pieces)  # so that a refusal can still have its own status
 

@@ -20,6 +20,7 @@ _TYPES = {
     429: "rate_limit_error",
     500: "server_error",
 }
+_A_TYPE = re.compile(r"\[|^(constrained-)?str$")  # in the place of a fault
 _FLAG = re.compile(r"(?<![\w-])--([a-z]+(?:-[a-z]+)*)")
 
 
@@ -58,6 +59,6 @@ def _malformed(error: RequestValidationError, status: int) -> Response:
         return refusal(400, f"The body is not JSON: {fault['ctx']['error']}.")
     if not (place := fault["loc"][1:]):
         return refusal(status, "Send a JSON object, with Content-Type: application/json.")
-    name = ".".join(str(part)[:60] for part in place if "[" not in str(part) and part != "str")
+    name = ".".join(str(part)[:60] for part in place if not _A_TYPE.search(str(part)))
     problem = "This is not supported." if fault["type"] == "extra_forbidden" else f"{fault['msg']}."
     return refusal(status, f"{name}: {problem}", param=str(place[0])[:60])

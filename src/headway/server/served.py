@@ -15,8 +15,15 @@ from headway.data.inputs import Inputs
 from headway.decoding.generation import Generation
 from headway.decoding.loop import Decoder, shared_loop
 from headway.engine import Inference
-from headway.errors import DataError, LimitError
-from headway.options import USE, DecodingOptions, RuntimeOptions, ServeOptions, as_path
+from headway.errors import DataError, LimitError, ModelError, OptionError
+from headway.options import (
+    USE,
+    DecodingOptions,
+    RuntimeOptions,
+    ServeOptions,
+    as_path,
+    refuse_unused,
+)
 from headway.runtime import Runtime
 from headway.server.metrics import Metrics
 from headway.server.worker import Batches, Decoding, Job, Seat, Worker
@@ -66,13 +73,13 @@ class Served(Model):
         """As the task's method of `Model` does for a list."""
         task, usage = self._task(name), USE[name].of(options)
         if name == "generate":
-            return (await self.complete(items, options))[0]
+            return await self.complete(await self.prompter(items, options))
         await self.check(items, options)
+        self._check_parts(name, items, options)
         if not items:
             return []
         if isinstance(usage, DecodingOptions):
-            (results,) = [x async for x in self._write(lambda: [self._use(name, items, options)])]
-            return results
+            return await anext(self._write(lambda: [self._use(name, items, options)]))
         inputs = task.listed(items, usage, self._bundle.info["data"])
         for place, fault in inputs.faults.items():
             raise DataError(f"Item {place + 1} cannot be used: {fault}.")
@@ -87,16 +94,23 @@ class Served(Model):
         sizes = [(sum(map(len, row)) + 8) * _readings(options) for row in rows]
         return await self._read(Job((name, usage, bool(inputs.pairs)), read, rows, sizes))
 
-    async def complete(
-        self, prompts: list[Any], options: dict[str, Any]
-    ) -> tuple[list[Generation], int]:
-        """With the number of tokens in the prompts."""
-        prompter = await self.prompter(prompts, options)
-        if prompter.usage.next_tokens:
-            results = await self._alone(lambda: list(prompter.results()))
-        else:
-            (results,) = [x async for x in self._write(lambda: [list(prompter.results())])]
-        return results, prompter.tokens_read
+    def _check_parts(self, task: str, items: list[Any], options: dict[str, Any]) -> None:
+        """Python passes over a table's other columns, but here they can only be mistakes."""
+        own = self._bundle.info["data"].get("columns") or {}
+        names = {"classify": ["pair"], "answer": ["question", "context"]}.get(task, [])
+        known = ["text", *own.get("text", []), *names, *filter(None, map(own.get, names))]
+        if "context" in options:
+            known = [name for name in known if name not in ("context", own.get("context"))]
+        for key in {key.casefold() for item in items if isinstance(item, Mapping) for key in item}:
+            if key not in map(str.casefold, known):
+                listed = ", ".join(dict.fromkeys(known))
+                raise OptionError(f"An input has {key[:40]!r}, and here it may have: {listed}.")
+
+    async def complete(self, prompter: Prompter) -> list[Generation]:
+        if not (usage := prompter.usage).next_tokens:
+            return await anext(self._write(lambda: [list(prompter.results())]))
+        refuse_unused(usage, vars(DecodingOptions()).keys() - {"prefix"}, "listing next_tokens")
+        return await self._alone(lambda: list(prompter.results()))
 
     async def prompter(self, prompts: list[Any], options: dict[str, Any]) -> Prompter:
         self._task("generate")
@@ -120,7 +134,11 @@ class Served(Model):
 
     @cached_property
     def _exact(self) -> Bundle:
-        return self._whole()
+        """In int8, the weights are read again, but only if anyone asks for them."""
+        try:
+            return self._whole()
+        except ModelError:  # whose message has a path
+            raise ModelError("The model's files have changed. Restart the server.") from None
 
     async def check(self, items: list[Any], options: dict[str, Any]) -> None:
         limits, stops = self.limits, options.get("stop") or []
@@ -158,7 +176,11 @@ class Served(Model):
 
     async def _write(self, work: Callable[[], Iterable[Any]]) -> AsyncIterator[Any]:
         """`work` gets a thread of its own, in which decoding goes through a seat at the worker."""
-        loop, seat, found = asyncio.get_running_loop(), Seat(self._decoding), asyncio.Queue[Any]()
+        loop, seat, found = (
+            asyncio.get_running_loop(),
+            Seat(self._decoding, self.limits),
+            asyncio.Queue[Any](),
+        )
         if request := asyncio.current_task():
             request.add_done_callback(lambda _: seat.leave())
 

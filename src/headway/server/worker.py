@@ -11,10 +11,13 @@ from typing import Any
 
 from headway.decoding.loop import Decoder
 from headway.decoding.sequence import Sequence
+from headway.errors import LimitError
+from headway.options import ServeOptions
 
 # The most work that is taken on at once, so that no request holds up the others for long.
 _CHARACTERS_A_BATCH = 4000
 _PROMPT_TOKENS_A_STEP = 512
+_SHARE_OF_A_BATCH = 0.5  # for one request
 
 
 class Worker:
@@ -132,7 +135,8 @@ class Left(Exception):
 class Seat:
     """A request's `Loop`: its own thread puts sequences in, and waits for the worker's steps."""
 
-    def __init__(self, lane: "Decoding") -> None:
+    def __init__(self, lane: "Decoding", limits: ServeOptions) -> None:
+        self.limits, self.tokens_read = limits, 0
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.error: Exception | None = None
@@ -150,6 +154,15 @@ class Seat:
         self._woken.wait()
         if self.error:
             raise self.error
+
+    def take_next(self) -> Sequence:
+        """Limits hold here too, as only now is it known into what a task has cut its inputs."""
+        self.running.append(sequence := self.waiting.popleft())
+        sequence.limit = min(sequence.limit, self.limits.max_output_tokens)
+        self.tokens_read += len(sequence.source or sequence.prompt)
+        if self.tokens_read > (most := 2 * self.limits.max_input_tokens):
+            self.leave(LimitError(f"With their prefixes, the prompts have over {most:,} tokens."))
+        return sequence
 
     def wake_if_ready(self) -> None:
         if self._ready and (self.error or self._ready()):
@@ -202,11 +215,17 @@ class Decoding(Lane):
 
     def _admit(self) -> None:
         """A sequence from each seat in turn."""
-        room = 0 if self._decoder.waiting else _PROMPT_TOKENS_A_STEP
-        while room > 0 and any(seat.waiting for seat in self.seats):
-            seat = self.seats[0]
-            self.seats.rotate(-1)
-            if seat.waiting:
-                self._decoder.waiting.append(sequence := seat.waiting.popleft())
-                seat.running = [x for x in seat.running if x.after_step] + [sequence]
+        decoder, turns = self._decoder, deque(x for x in self.seats if x.waiting)
+        room = 0 if decoder.waiting else _PROMPT_TOKENS_A_STEP
+        for seat in turns:
+            seat.running = [each for each in seat.running if each.after_step]
+        shares = {seat: sum(map(decoder.share_of, seat.running)) for seat in turns}
+        while room > 0 and turns:
+            seat = turns.popleft()
+            shares[seat] += decoder.share_of(seat.waiting[0])
+            if not seat.running or shares[seat] <= _SHARE_OF_A_BATCH:
+                decoder.waiting.append(sequence := seat.take_next())
                 room -= len(sequence.source or sequence.prompt)
+                self.seats.remove(seat)
+                self.seats.append(seat)
+                turns += [seat] * bool(seat.waiting)

@@ -24,7 +24,7 @@ class _Axis:
     def __init__(self, values: np.ndarray, start: int, end: int, least_step: float = 0) -> None:
         low, high = float(values.min()), float(values.max())
         rough = max((high - low) / 5, 1e-4 * abs(high), least_step) or 1
-        power = 10 ** math.floor(math.log10(rough))
+        power = 10.0 ** math.floor(math.log10(rough))
         step = next(power * each for each in (1, 2, 5, 10) if power * each >= rough * 0.999)
         first, last = math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9)
         ticks = step * np.arange(first - (first == last), last + 1 + (first == last))

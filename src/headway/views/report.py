@@ -8,7 +8,6 @@ from typing import Any
 
 from headway.checkpoint.files import beside
 from headway.checkpoint.folder import Bundle
-from headway.errors import OptionError
 from headway.options import Data, flag
 from headway.tasks.findings import Findings
 from headway.views import charts
@@ -54,7 +53,7 @@ def write_beside(folder: Path, report: Report) -> str:
                 if _MARK not in file.read(1000):
                     return f"No report: {path} is there, and Headway did not write it."
         report.write(path)
-    except (OSError, OptionError) as error:
+    except Exception as error:
         return f"No report: {error}"
     return f"Report: {path}"
 
@@ -76,7 +75,7 @@ def _shown(value: Any) -> str:
     if isinstance(value, dict):
         return "; ".join(f"{name}: {_shown(x)}" for name, x in value.items() if x not in (None, []))
     if isinstance(value, list | tuple):
-        return ", ".join(map(_shown, value))
+        return ", ".join("unknown" if each is None else _shown(each) for each in value)
     if isinstance(value, float):
-        return f"{value:,.1f}" if abs(value) >= 10 or not value else f"{value:.3g}"
+        return f"{value:,.1f}" if 10 <= abs(value) < 1e9 or not value else f"{value:.3g}"
     return f"{value:,}" if type(value) is int else str(value)

@@ -29,7 +29,6 @@ def findings_of(
     else:  # a row is as wrong as its worst label
         said, found.calibration = odds >= thresholds, (odds.ravel(), targets.ravel())
         badness = (np.abs(odds - targets) * (said != targets)).max(1)
-        confidence = badness
 
     def named(answer: np.ndarray) -> str:
         numbers = np.flatnonzero(answer) if answer.ndim else [answer]
@@ -37,13 +36,16 @@ def findings_of(
 
     def case(place: int) -> Case:
         answers = named(targets[place]), named(said[place])
-        return Case(_given(rows, place), *answers, float(confidence[place]), rows.numbers[place])
+        return Case(
+            _given(rows, place),
+            *answers,
+            float(confidence[place]) if kind == "single" else None,
+            rows.numbers[place],
+        )
 
     found.mistakes, found.samples = (
         list(map(case, x)) for x in (worst(badness), spread(len(odds)))
     )
-    if kind == "multi":
-        found.samples = [each._replace(confidence=None) for each in found.samples]
     return found
 
 
@@ -53,13 +55,18 @@ def of_numbers(
     """Mistakes are ranked by `scaled`, where what was said is on a scale of its own."""
 
     def case(place: int) -> Case:
-        values = f"{rows.targets[place]:.6g}", f"{said[place]:.4g}"
-        return Case(_given(rows, place), *values, row=rows.numbers[place])
+        values = (f"{x[place]:,.{_decimals(x)}f}" for x in (rows.targets, said))
+        return Case(_given(rows, place), next(values), next(values), row=rows.numbers[place])
 
     errors = np.abs((said if scaled is None else scaled) - rows.targets)
     found.mistakes, found.samples = (list(map(case, x)) for x in (worst(errors), spread(len(said))))
     found.numbers = rows.targets, said
     return found
+
+
+def _decimals(values: np.ndarray) -> int:
+    """Enough to tell them apart."""
+    return int(np.clip(2 - np.log10(np.nan_to_num(values.std()) or 1) // 1, 0, 12))
 
 
 def _given(rows: Rows, place: int) -> str:
