@@ -33,7 +33,7 @@ _WARM_UP = 5  # steps
 def _checkpoint(family: str, head: str, **settings: object) -> Path:
     """Word n of its vocabulary is `wn`."""
     ids = {"pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 1, "decoder_start_token_id": 0}
-    settings |= {"num_hidden_layers": 1} if TINY else {}
+    settings |= {"num_hidden_layers": 1, "num_decoder_layers": 1} if TINY else {}
     config, folder = transformers.AutoConfig.for_model(family, **ids | settings), FOLDER / family
     getattr(transformers, f"AutoModelFor{head}").from_config(config).save_pretrained(folder)
     words = ["<pad>", "</s>", "<unk>", *(f"w{n}" for n in range(3, config.vocab_size))]
