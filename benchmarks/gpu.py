@@ -6,6 +6,7 @@ It needs no network or data: the configs are real, and weights and words are ran
 
 import argparse
 import json
+import os
 import tempfile
 import time
 from collections.abc import Callable
@@ -176,6 +177,8 @@ parser = argparse.ArgumentParser(prog="benchmarks.gpu")
 parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
 parser.add_argument("--tiny", action="store_true")
 DEVICE, TINY = vars(parser.parse_args()).values()
+# With more cards in sight, the Trainer would use them all.
+os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
 if DEVICE == "cuda" and not torch.cuda.is_available():
     parser.error("there is no CUDA device")
 HALF = DEVICE == "cpu" or torch.cuda.is_bf16_supported(including_emulation=False)

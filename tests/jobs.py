@@ -138,5 +138,6 @@ if __name__ == "__main__":
     if what == "all":
         _all(zoo)
     else:
-        with _fail_at(4, lambda: os.kill(os.getpid(), 9)):
-            train("averaged", zoo, "killed", save_every=3, shard=True)
+        is_first_try = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0"
+        with _fail_at(4, lambda: is_first_try and os.kill(os.getpid(), 9)):
+            train("averaged", zoo, "killed", save_every=3, shard=True, resume=True, quiet=False)

@@ -113,10 +113,19 @@ def test_ctrl_c_saves_and_a_kill_loses_nothing(prose):
     )
 
 
-def test_the_demo_trains_shows_samples_and_replaces_nothing():
+@pytest.mark.hub
+def test_with_the_hub_the_demo_fine_tunes_a_classifier():
+    output = run("demo --minutes 0.02").stdout
+    assert re.search(r"positive \S+  What a wonderful.*\n  negative \S+  My flight", output)
+
+
+def test_the_demo_trains_shows_samples_and_replaces_nothing(monkeypatch, tmp_path):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "empty"))
     Path("demo-model").mkdir()
     output = run("demo --minutes 0.1").stdout
     assert "--- A class definition" in output and "headway generate demo-model-2" in output
+    assert "That part is left out" in output and not list(Path().glob("*classifier*"))
     assert headway.load("demo-model-2").metrics["validation"]["tokens"] > 0
 
 

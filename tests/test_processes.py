@@ -127,6 +127,12 @@ def test_a_killed_process_ends_the_job_which_one_process_resumes(pair, bases):
     assert_same_run("killed", pair / "averaged-ddp")
 
 
+def test_torchrun_restarts_a_job_from_its_checkpoint(pair, bases):
+    result = torchrun("--max-restarts", 1, jobs.__file__, "kill", bases)
+    assert result.returncode == 0 and "Resuming from step 3" in result.stderr
+    assert_same_run("killed", pair / "averaged-ddp")
+
+
 def test_one_process_reads_prints_and_saves_and_the_other_needs_no_file():
     pandas.DataFrame(reviews(80)).to_csv("reviews.csv", index=False)
     Path("elsewhere").mkdir()

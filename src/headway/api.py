@@ -88,7 +88,8 @@ class Model:
     def _whole(self) -> Bundle:
         """Where the fp32 weights were not kept, they are read again."""
         stored = self._read_from
-        return replace(self._bundle, network=stored.network()) if stored else self._bundle
+        network = stored and stored.network().to(self._runtime.device)
+        return replace(self._bundle, network=network) if network else self._bundle
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy gets whole weights, since it does not get the engine."""
@@ -210,7 +211,7 @@ class Model:
         doing = self._task(task)
         reading, output, usage = _parted(task, options, DataOptions, OutputOptions)
         doing.check_reading(reading)
-        check_output(output, [data])
+        check_output(output, [data, options.get("context_file")])
         usage = doing.with_files_read(usage, reading)
         parts = InParts(data) if isinstance(data, str | os.PathLike) else None
         writer, noted = ResultWriter(output, spill=bool(parts)) if output.output else None, set()
@@ -234,7 +235,7 @@ class Model:
         doing = self._task(task)
         reading, output, usage = _parted(task, options, LabelOptions, EvalOptions)
         doing.check_reading(reading)
-        check_output(output, [data])
+        check_output(output, [data, reading.target])
         if output.report is not None:
             check_page(output.report, [".html", ".htm"], output.overwrite, "--report")
         with self._runtime.active(), self._bundle.network.evaluating():

@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cache, cached_property
 
 import torch
 
@@ -28,6 +28,8 @@ class Runtime:
             raise OptionError(
                 "--precision int8 is for the CPU. Leave it out, or pass --device cpu."
             )
+        if self.device.type != "cpu" and options.device in (None, "auto") and not self.quiet:
+            _say_untested(self.device.type)
         self.dtype = torch.bfloat16 if self.bf16 else torch.float32
         # Larger passes leave the CPU's cache and gain nothing.
         self.tokens_at_once = 2048 if self.device.type == "cpu" else 32768
@@ -76,6 +78,14 @@ class Runtime:
         """Multiply in our precision. Weights and the residual stream stay in fp32."""
         return torch.autocast(self.device.type, torch.bfloat16, self.bf16, cache_enabled=False)
 
+    def memory(self) -> int:
+        """In bytes, or 0 if unknown. On CUDA, only what is free."""
+        return (
+            torch.cuda.mem_get_info(self.device)[0]
+            if self.device.type == "cuda"
+            else memory_bytes()
+        )
+
     def has_time_to_tune(self, seconds: float) -> bool:
         """The CPU kernels take about ten seconds to compile, once, and under one to load."""
         return self.device.type == "cpu" and (seconds > 30 or (seconds > 3 and kernels.compiled()))
@@ -98,6 +108,11 @@ class Runtime:
             (rows @ weight.T)[0, 0].item()
             seconds.append(time.perf_counter() - start)
         return 2 * rows.numel() * len(weight) / sorted(seconds)[3]
+
+
+@cache
+def _say_untested(kind: str) -> None:
+    print(f"Using {kind}, on which Headway is untested. --device cpu avoids it.", file=sys.stderr)
 
 
 def gain_of_width(width: int) -> float:
@@ -137,6 +152,8 @@ def device_for(options: RuntimeOptions) -> torch.device:
     if (name := present[0] if name == "auto" else name) not in present:
         choices = ", ".join(present)
         raise OptionError(f"--device {name} is not available. This machine has: {choices}.")
+    if name.startswith("cuda:") and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
+        raise OptionError("Each process needs a GPU of its own. Leave out --device.")
     if name == "cuda" and local_rank >= len(cards):
         raise OptionError(f"Each process needs a GPU, and there are {len(cards)}. Start fewer.")
     if name == "cuda":

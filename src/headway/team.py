@@ -63,6 +63,10 @@ class Team:
             distributed.all_reduce(own)
         return own
 
+    def wait_for_all(self) -> None:
+        if self.size > 1:
+            distributed.barrier(self._patient)
+
     def broadcast(self, tensor: Tensor) -> None:
         if self.size > 1:
             distributed.broadcast(tensor, 0)
@@ -102,7 +106,10 @@ def join(device: torch.device) -> Team:
         torch.cuda.set_device(device)
     if not distributed.is_initialized():
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        distributed.init_process_group(backend, timeout=_FOR_EQUAL_WORK)
+        # torchrun's store outlives a restart, and would give out the dead processes' addresses.
+        store = next(distributed.rendezvous("env://", timeout=_FOR_EQUAL_WORK))[0]
+        store = distributed.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+        distributed.init_process_group(backend, None, _FOR_EQUAL_WORK, size, rank, store)
         atexit.register(_part)
     return Team(rank, size, distributed.new_group(timeout=_FOR_THE_FIRST, backend="gloo"))
 

@@ -30,6 +30,7 @@ def main() -> None:
 
 def _as_ctrl_c(number: int, frame: FrameType | None) -> None:
     """Job schedulers and containers stop a program with SIGTERM, and that too should save."""
+    signal.signal(number, signal.SIG_IGN)  # a scheduler and torchrun may each send one
     handler = signal.getsignal(signal.SIGINT)
     (handler if callable(handler) else signal.default_int_handler)(number, frame)
 

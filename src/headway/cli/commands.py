@@ -313,7 +313,7 @@ def demo(
     minutes: Annotated[float, typer.Option(help="How long to train.")] = 0.9,
     **options: Any,
 ) -> None:
-    """Train a small model on Python's documentation, in about a minute and offline."""
+    """Train a small language model offline and, if the hub can be reached, a classifier."""
     from headway.cli.demo import run_demo
 
     run_demo(out, minutes, pick(RuntimeOptions, options))

@@ -50,11 +50,8 @@ def check_output(options: OutputOptions, inputs: Iterable[Any] = ()) -> None:
     if not path.exists():
         return
     files = (as_path(each) for each in inputs if isinstance(each, str | os.PathLike))
-    if form == "xlsx" and any(each.exists() and each.samefile(path) for each in files):
-        raise OptionError(
-            f"{path} is the input, and would lose its formatting and other sheets. "
-            "Choose another --output."
-        )
+    if any(each.exists() and each.samefile(path) for each in files):
+        raise OptionError(f"{path} is the input, which would be lost. Choose another --output.")
     if not options.overwrite:
         raise OptionError(f"{path} exists. Pass --overwrite, or choose another --output.")
 

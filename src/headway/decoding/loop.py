@@ -13,7 +13,7 @@ from headway.decoding.sampling import choose, constrain
 from headway.decoding.sequence import Beam, Sequence
 from headway.engine import Inference
 from headway.nn import Cache, Packed, Transformer
-from headway.runtime import Runtime, memory_bytes
+from headway.runtime import Runtime
 
 MAX_ROWS = 256
 _CACHE_BYTES = 1 << 30  # no more sequences join a cache of about this size
@@ -49,7 +49,7 @@ class Decoder:
         self.cache: Any = self._inference.new_cache() if self._inference else Cache()
         self._new_tokens = self.context if lasting else _USUAL_NEW_TOKENS
         a_token = 8 * config.decoder_layers * (config.kv_heads or config.num_heads) * config.d_k
-        self._most_tokens = max(_CACHE_BYTES, lasting * memory_bytes() // 4) // a_token
+        self._most_tokens = max(_CACHE_BYTES, runtime.memory() // 4 if lasting else 0) // a_token
 
     def wait_until(self, ready: Callable[[], bool]) -> None:
         while not ready():

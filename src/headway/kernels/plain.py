@@ -13,6 +13,8 @@ from torch.optim.adam import adam as torch_adam
 
 from headway.kernels.layout import Layout
 
+_WEIGHTS_AT_ONCE = 1 << 25  # of a step of Adam, which makes fp32 copies of what is kept in bf16
+
 
 def rms_norm(x: Tensor, eps: float, gain: Tensor | None = None) -> Tensor:
     """gain * x / sqrt(mean(x²) + eps), over the last axis."""
@@ -174,6 +176,10 @@ class AdamStep(NamedTuple):
 
 def adam(slots: list[AdamSlot], step: AdamStep) -> None:
     """One step, in place. The gradients may be overwritten."""
+    if slots[1:] and sum(slot.weight.numel() for slot in slots) > _WEIGHTS_AT_ONCE:
+        adam(slots[: len(slots) // 2], step)
+        adam(slots[len(slots) // 2 :], step)
+        return
     means, variances = [x.mean.float() for x in slots], [x.variance.float() for x in slots]
     torch_adam(
         [slot.weight for slot in slots],

@@ -30,19 +30,25 @@ class Weights:
 
 
 class OneDNNWeights(Weights):
+    """Copies in the type of the products and, on a CPU that has it, in oneDNN's layout."""
+
     def __init__(self) -> None:
         self._copies: dict[tuple[int, int, torch.dtype], Tensor] = {}  # by address, rows and type
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, outputs: slice | None) -> Any:
         weight, bias = _rows(weight, bias, outputs)
-        if not (_HAS_ONEDNN and x.is_cpu):
+        casting, lays_out = torch.is_autocast_enabled(x.device.type), _HAS_ONEDNN and x.is_cpu
+        if not (casting or lays_out):
             return F.linear(x, weight, bias)
-        casting = torch.is_autocast_enabled("cpu")
-        dtype = torch.get_autocast_dtype("cpu") if casting else weight.dtype
+        dtype = torch.get_autocast_dtype(x.device.type) if casting else weight.dtype
         if (key := (weight.data_ptr(), len(weight), dtype)) not in self._copies:
-            copy = torch.ops.mkldnn._reorder_linear_weight(weight.to(dtype), _USUAL_ROWS)
-            self._copies[key] = copy
+            copy = weight.to(dtype)
+            self._copies[key] = (
+                torch.ops.mkldnn._reorder_linear_weight(copy, _USUAL_ROWS) if lays_out else copy
+            )
         copy, bias = self._copies[key], None if bias is None else bias.to(dtype)
+        if not lays_out:
+            return F.linear(x, copy, bias)
         return torch.ops.mkldnn._linear_pointwise(x.to(dtype), copy, bias, "none", [], "")
 
 

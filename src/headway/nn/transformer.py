@@ -104,16 +104,15 @@ class Transformer(nn.Module):
         labels: Tensor | None = None,  # each position's next token or tag, or a sequence's label
         **inputs: Any,
     ) -> Output:
-        if self.config.head == "labels":
-            logits = self.head(self.pooled(tokens, mask))
-            if labels is None:
-                return Output(logits)
-            labels = torch.as_tensor(labels, device=logits.device)
-            return Output(logits, self.head.loss(logits, labels))
-
-        logits = self.head(self.hidden_states(tokens, mask, **inputs))
+        pools = self.config.head == "labels"
+        logits = self.head(
+            self.pooled(tokens, mask) if pools else self.hidden_states(tokens, mask, **inputs)
+        )
         if labels is None:
             return Output(logits)
+        labels = torch.as_tensor(labels, device=logits.device)
+        if pools:
+            return Output(logits, self.head.loss(logits, labels))
         if self.config.head == "none":
             raise OptionError('This network has no head. Load it with task="classify" and labels.')
         if self.config.head == "span":

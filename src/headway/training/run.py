@@ -2,6 +2,7 @@
 
 import math
 import os
+import shutil
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from functools import cached_property
@@ -217,6 +218,7 @@ class Run:
                 for split in ("train", "valid", "test")
                 if (examples := self.learner.examples(checkpoint.data, split, plan))
             }
+        self.team.by_first(lambda: self._check_room(plan))
         if not runtime.quiet:
             self._announce(plan, len(splits["train"]))
         runtime.seed(recipe.seed)
@@ -237,6 +239,15 @@ class Run:
                 self.findings = self.learner.conclude(bundle, splits, scoring)
         self.runtime = scoring
         return bundle
+
+    def _check_room(self, plan: Plan) -> None:
+        needed = 4 * count_weights(plan.config)
+        free = shutil.disk_usage(self.out if self.out.exists() else self.checkpoint.folder).free
+        if needed > free:
+            raise ModelError(
+                f"The model takes {needed / 1e6:,.1f} MB, and the disk of {self.out} has "
+                f"{free / 1e6:,.1f} MB free. Make room or choose another --out."
+            )
 
     @property
     def _shards(self) -> bool:

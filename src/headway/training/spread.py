@@ -42,6 +42,7 @@ class Replicas:
 
     def prepare(self, objective: Objective, device: torch.device) -> Transformer:
         """Before the optimizer is made. Returns a network that can be scored and saved."""
+        self.team.wait_for_all()  # a machine may still be downloading the base
         for weight in objective.parameters() if self.team.size > 1 else ():
             self.team.broadcast(firsts := weight.data.to(device))
             weight.data.copy_(firsts)

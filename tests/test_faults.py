@@ -1,0 +1,222 @@
+"""Nothing is lost when things go wrong, and odd input gets a result or a clear refusal."""
+
+import errno
+import gzip
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from checkpoints import edit_json
+from conftest import SMALL, reviews
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import headway
+from headway import HeadwayError, ModelError, OptionError, TrainingFailed
+from headway.checkpoint import files
+from headway.options import USE
+from headway.tasks.results import fields_of
+
+TESTS = Path(__file__).parent
+ABLE = {
+    "classify": "sorter",
+    "generate": "talker",
+    "translate": "rewriter",
+    "summarize": "rewriter",
+}
+ABLE |= {"answer": "finder", "tag": "tagger", "embed": "sorter"}
+posix = pytest.mark.skipif(os.name != "posix", reason="it needs fork and resource limits")
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+@posix
+def test_twenty_kills_at_random_moments_change_no_bit(prose):
+    Path("a.txt").write_text(prose.read_text("utf-8")[:6000], "utf-8")
+    subprocess.run([sys.executable, TESTS / "killing.py", "a.txt"], check=True, timeout=500)
+    folders = [path for path in Path().glob("run-*") if path.is_dir()]
+    weights = {files.current(path, "model.safetensors").read_bytes() for path in folders}
+    assert weights == {Path("unbroken/model.safetensors").read_bytes()}
+
+
+def test_a_disk_that_fills_at_any_write_leaves_the_earlier_model_whole(model, prose, monkeypatch):
+    shutil.copytree(model.folder, "m")
+    before, flush, failures = contents("m"), files.flush, 0
+    options = {"out": "m", "overwrite": True, "steps": 4, "save_every": 2, "quiet": True, **SMALL}
+    while True:
+        left = iter(range(failures))
+
+        def filling(path, left=left):
+            if next(left, None) is None:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            flush(path)
+
+        monkeypatch.setattr(files, "flush", filling)
+        try:
+            headway.train("generate", prose, **options)
+            break
+        except (ModelError, TrainingFailed) as error:
+            assert "No space left" in str(error) and contents("m") == before
+        failures += 2
+    assert failures > 10 and contents("m") != before
+
+
+def test_what_can_be_known_early_stops_the_run_before_its_first_step(prose, monkeypatch):
+    monkeypatch.setattr("headway.training.loop.Trainer.step", None)
+    Path("file").touch()
+    with pytest.raises(ModelError, match="Cannot write"):
+        headway.train("generate", prose, out="file/m", **SMALL)
+    with monkeypatch.context() as patch, pytest.raises(ModelError, match="Cannot write to locked"):
+        Path("locked").mkdir()
+        patch.setattr(os, "access", lambda *_: False)  # root may write anywhere
+        headway.train("generate", prose, out="locked", **SMALL)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    with pytest.raises(ModelError, match=r"has 0\.0 MB free"):
+        headway.train("generate", prose, **SMALL)
+
+
+def test_output_is_never_one_of_the_inputs(classifier):
+    Path("a.csv").write_text(text := "My posts\ntext\ngreat\n")
+    Path("link.csv").symlink_to("a.csv")
+    Path("b.csv").write_text("Positive\n")
+    for output in "a.csv", "link.csv":
+        with pytest.raises(OptionError, match="is the input"):
+            classifier.predict("classify", "a.csv", output=output, overwrite=True)
+    with pytest.raises(OptionError, match="is the input"):
+        classifier.evaluate("classify", "a.csv", target="b.csv", output="b.csv", overwrite=True)
+    assert Path("a.csv").read_text() == text
+
+
+STORED = sorted((TESTS / "stored").glob("*/*/headway.json"))
+
+
+def test_every_format_version_has_a_stored_folder():
+    versions = {json.loads(path.read_text())["format_version"] for path in STORED}
+    assert versions == set(range(1, headway.checkpoint.folder.FORMAT_VERSION + 1))
+
+
+@pytest.mark.parametrize("folder", [path.parent for path in STORED], ids=lambda x: x.name)
+def test_a_stored_folder_predicts_as_it_did(folder):
+    text = folder.with_suffix(".json").read_text("utf-8")
+    case = json.loads(text, parse_float=lambda x: pytest.approx(float(x), abs=1e-4))
+    found = getattr(headway.load(folder, precision="fp32"), case["task"])(
+        case["inputs"], **case["options"]
+    )
+    assert list(map(fields_of, found)) == case["results"]
+
+
+def use(zoo, task, text):
+    model = headway.load(zoo[ABLE[task]], precision="fp32", quiet=True)
+    if task == "answer":
+        return model.answer("Which?", context=text)
+    return getattr(model, task)(
+        text, **{"max_new_tokens": 2} if hasattr(USE[task], "beams") else {}
+    )
+
+
+@pytest.mark.parametrize("task", USE)
+@pytest.mark.parametrize(
+    "text", ["", " \n\t", "👩‍👩‍👧🙂", "שלום עולם. \u202bمرحبا\u202c", "\u200b\0"]
+)
+def test_odd_text_gets_a_result_and_only_blank_text_a_refusal(zoo, task, text):
+    try:
+        found = fields_of(use(zoo, task, text))
+    except HeadwayError as error:
+        assert not text.strip() and ("blank" in str(error) or "empty" in str(error))
+        return
+    json.dumps(found, allow_nan=False)
+    for span in [found] * bool(found.get("answer")) + found.get("entities", []):
+        assert text[span["start"] : span["end"]] == span.get("answer", span.get("text"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", USE)
+def test_ten_megabytes_get_a_result(zoo, prose, task):
+    text = prose.read_text("utf-8")
+    assert not use(zoo, task, (text * 251)[:10_000_000]).error
+
+
+_UNDER_A_CAP = """
+import resource, sys, headway.api
+with open("/proc/self/statm") as file:
+    cap = int(file.read().split()[0]) * resource.getpagesize() + 1_500_000_000
+resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+for name in sys.argv[1:]:
+    try:
+        headway.check("classify", name) if "." in name else headway.load(name)
+    except headway.HeadwayError as error:
+        print(name, error)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_input_past_a_limit_is_refused_under_a_memory_cap(bert):
+    member = gzip.compress(b"a,b\n" * (1 << 22))
+    Path("bomb.csv.gz").write_bytes(member * 200)  # 3 GB
+    Path("deep.json").write_text("[" * 1_000_000)
+    Path("wide.csv").write_text("text,label" + ",x" * 100_000 + "\n" + "a,b" + ",1" * 100_000)
+    Path("cell.csv").write_text("text,label\n" + "a" * 10_000_001 + ",b\n")
+    sizes = {"vocab_size": 10**12, "num_hidden_layers": 10**6, "max_position_embeddings": 10**11}
+    for key, value in sizes.items():
+        edit_json(Path(shutil.copytree(bert, key), "config.json"), **{key: value})
+    names = ["bomb.csv.gz", "deep.json", "wide.csv", "cell.csv", *sizes]
+    command = [sys.executable, "-c", _UNDER_A_CAP, *names]
+    lines = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout.splitlines()
+    causes = "unpack", "nest", "16,384", "10,000,000", *["cannot be right"] * 3
+    assert [line for line, cause in zip(lines, causes, strict=True) if cause not in line] == []
+
+
+_ASKED = {"question": "Who?", "answers": [{"text": "Ada", "answer_start": 0}]}
+_TURNS = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+_SEEDS = {
+    "a.conll": ("tag", "-DOCSTART- O\n\nAda B-PER\nLee I-PER\nsang O\n\nin O\nRome B-LOC\n"),
+    "b.jsonl": ("tag", '{"text": "Ada sang", "spans": [[0, 3, "PER"]]}'),
+    "b.json": ("tag", '[{"tokens": ["Ada", "sang"], "tags": ["B-PER", "O"]}]'),
+    "c.json": (
+        "answer",
+        json.dumps({"data": [{"paragraphs": [{"context": "Ada", "qas": [_ASKED]}]}]}),
+    ),
+    "d.csv": ("answer", 'question,context,answer,answer_start\nWho?,"Ada, she sang",Ada,0\n'),
+    "e.jsonl": ("generate", json.dumps({"messages": _TURNS})),
+    "f.jsonl": ("translate", '{"translation": {"en": "a dog", "de": "ein Hund"}}\n' * 2),
+    "g.tsv": ("summarize", 'document\tsummary\nA long text.\t["short", "brief"]\n'),
+    "h.csv": ("classify", "text;label\n" + "".join(f"{x['text']};1,5|[2]\n" for x in reviews(2))),
+}
+_PIECES = [
+    *'{}[]",:;|\t\n\r -\\0',
+    "",
+    "null",
+    "true",
+    "-1",
+    "1e999",
+    "9" * 30,
+    "[]",
+    "{}",
+    '""',
+    "\\ud800",
+    "B-",
+    "\0",
+]
+
+
+@settings(max_examples=600)
+@given(st.sampled_from(list(_SEEDS)), st.data())
+def test_a_mangled_file_is_read_or_refused(name, data):
+    task, text = _SEEDS[name]
+    tokens = re.findall(r'"[^"]*"|\w+|.|\n', text)
+    for _ in range(data.draw(st.integers(1, 3))):
+        place = data.draw(st.integers(0, len(tokens) - 1))
+        tokens[place : place + data.draw(st.integers(0, 2))] = [data.draw(st.sampled_from(_PIECES))]
+    Path(name).write_text("".join(tokens), "utf-8")
+    try:
+        assert headway.check(task, name)["examples"] > 0
+    except HeadwayError as error:
+        assert str(error).endswith((".", "?"))
