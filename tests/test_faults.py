@@ -12,6 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 from checkpoints import edit_json
 from conftest import SMALL, reviews
 from hypothesis import given, settings
@@ -137,10 +138,16 @@ def test_odd_text_gets_a_result_and_only_blank_text_a_refusal(zoo, task, text):
         assert text[span["start"] : span["end"]] == span.get("answer", span.get("text"))
 
 
+def test_a_long_prompt_takes_no_memory_in_the_square_of_its_length(zoo):
+    with torch.profiler.profile(profile_memory=True) as profile:
+        use(zoo, "generate", "a " * 4000)
+    assert max(event.self_cpu_memory_usage for event in profile.events()) < 4000**2
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("task", USE)
-def test_ten_megabytes_get_a_result(zoo, prose, task):
-    text = prose.read_text("utf-8")
+def test_ten_megabytes_get_a_result(zoo, model, prose, task):
+    zoo, text = zoo | {"talker": model.folder}, prose.read_text("utf-8")  # for its short context
     assert not use(zoo, task, (text * 251)[:10_000_000]).error
 
 

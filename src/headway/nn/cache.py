@@ -39,10 +39,11 @@ class Cache:
         """
         layout, device = tokens.layout, tokens.ids.device
         added = torch.from_numpy(layout.lengths)
-        if len(self.lengths):
+        if goes_on := len(self.lengths):
             tokens, added = tokens.after(self.lengths), self.lengths + added
         self.own.lengths = added
         self.own.ask(layout, last=layout.pad(tokens.positions))
+        self.own.is_triangle = not goes_on
 
         if source is not None:
             self.sources.lengths = torch.from_numpy(source.layout.lengths)
@@ -93,15 +94,27 @@ class _Shelf:
 
     def __init__(self) -> None:
         self.lengths = torch.zeros(0, dtype=torch.int64)
+        self.is_triangle = (
+            False  # as a prompt's mask is, which would be huge if it were written out
+        )
         self.layers: list[Tensor] = []  # each [keys and values, rows, heads, positions, d_k]
 
     def ask(self, queries: Layout, last: Tensor, order: Tensor | None = None) -> None:
         """The coming queries: how they fall to rows once in `order`, and the last key each sees."""
         self.queries, self.last, self.order = queries, last, order
         self.longest = int(self.lengths.max())
-        hidden = torch.arange(self.longest, device=last.device) > last[:, None, :, None]
-        self.mask = torch.where(hidden, -torch.inf, 0.0).float()  # [rows, 1, queries, keys]
-        self.biased: Tensor | None = None  # every layer has the same bias
+        self.mask: Tensor | None = None  # every layer has the same
+
+    def _masked(self, bias: Tensor | None) -> Tensor | None:
+        """`[rows, heads or 1, queries, keys]`"""
+        if self.mask is None and not (self.is_triangle and bias is None):
+            hidden = (
+                torch.arange(self.longest, device=self.last.device) > self.last[:, None, :, None]
+            )
+            self.mask = torch.where(hidden, -torch.inf, 0.0).float()
+            if bias is not None:
+                self.mask = self.mask + by_distance(bias, self.last, self.longest)
+        return self.mask
 
     def store(self, layer: int, k: Tensor, v: Tensor, tokens: Packed) -> None:
         if layer == len(self.layers):
@@ -110,8 +123,6 @@ class _Shelf:
         memory[:, tokens.layout.rows, :, tokens.positions] = torch.stack([k, v], dim=1).float()
 
     def attend(self, layer: int, q: Tensor, scale: float, bias: Tensor | None) -> Tensor:
-        if bias is not None and self.biased is None:
-            self.biased = self.mask + by_distance(bias, self.last, self.longest)
         keys, values = self.layers[layer][:, : len(self.lengths), :, : self.longest]
         queries = self.queries.pad((q if self.order is None else q[self.order]).float())
         with torch.autocast(q.device.type, enabled=False):  # it would convert the whole cache
@@ -119,7 +130,8 @@ class _Shelf:
                 queries.transpose(1, 2),  # [rows, heads, queries, d_k]
                 keys,
                 values,
-                self.mask if bias is None else self.biased,
+                mask := self._masked(bias),
+                is_causal=mask is None,
                 scale=scale,
                 enable_gqa=q.shape[1] != keys.shape[1],
             )

@@ -4,14 +4,11 @@ import math
 import os
 import shutil
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
-import torch
-
-from headway import kernels
 from headway.checkpoint import files
 from headway.checkpoint.families.family import count_weights
 from headway.checkpoint.folder import (
@@ -22,25 +19,20 @@ from headway.checkpoint.folder import (
     save_folder,
 )
 from headway.checkpoint.stored import Stored
-from headway.data.batches import Examples
 from headway.errors import ModelError, OptionError, TrainingFailed
-from headway.nn import Transformer
 from headway.options import Data, TrainOptions, as_path
 from headway.runtime import Runtime, device_for
-from headway.tasks.base import Plan, Recipe, Source, Trainable
+from headway.tasks.base import Plan, Source, Trainable
 from headway.tasks.findings import Findings
 from headway.team import Team, join
-from headway.training import adapters, request
-from headway.training.board import tensorboard
+from headway.training import request
 from headway.training.checkpoints import Checkpoint
-from headway.training.loop import Trainer
+from headway.training.fitting import COMPLETE, Fitting
 from headway.training.mirror import mirrored
-from headway.training.progress import Progress, duration
+from headway.training.progress import duration
 from headway.training.schedule import Clock
-from headway.training.spread import Replicas, Shards
 from headway.views.report import Report, command_for, write_beside
 
-_COMPLETE = ("finished", "stopped early")
 _FOR_ALL_PROCESSES = (
     "precision",
     "minutes",
@@ -100,8 +92,10 @@ class Run:
                     mirrored(self.team, self.checkpoint.folder, "run.json", "data/*")
                 )
                 plan = self.plan if self.team.is_first else self._plan_in(folder)
-                with self.runtime.active(), self.runtime.own_random_state(), torch.enable_grad():
-                    bundle = self._train(plan, briefing.resuming)
+                context = self.options, self.runtime, self.clock, self.checkpoint
+                fitting = Fitting(self.learner, plan, *context, briefing.resuming)
+                bundle, self.findings, self.runtime = fitting.run()
+                bundle.info = self.request | bundle.info
                 self.team.by_first(lambda: self._save(bundle))
         self.runtime.team = Team()  # from here on, each process uses the model as it likes
         return bundle
@@ -116,6 +110,7 @@ class Run:
         else:
             with self.runtime.active(), self.runtime.own_random_state():
                 self.plan = self._prepare()
+        self._check_room(self.plan)
         given = self.options.given()
         options = {name: given.get(name) for name in _FOR_ALL_PROCESSES}
         return _Briefing(self.learner, options, self.request, self.checkpoint.has_state)
@@ -182,7 +177,7 @@ class Run:
             self.request = request.describe(self.task, self.sources, self.options)
         else:
             self._adopt(Stored(self.out).info)
-        return self._outcome_in_out() in _COMPLETE
+        return self._outcome_in_out() in COMPLETE
 
     def _adopt(self, saved: dict[str, Any]) -> None:
         """Take up an earlier request, with its options for those that were left out."""
@@ -210,36 +205,6 @@ class Run:
     def _check_out(self) -> None:
         check_destination(self.out, self.may_replace or bool(self._outcome_in_out()))
 
-    def _train(self, plan: Plan, resuming: bool) -> Bundle:
-        runtime, checkpoint, recipe = self.runtime, self.checkpoint, plan.recipe
-        with checkpoint.reading():
-            splits = {
-                split: examples
-                for split in ("train", "valid", "test")
-                if (examples := self.learner.examples(checkpoint.data, split, plan))
-            }
-        self.team.by_first(lambda: self._check_room(plan))
-        if not runtime.quiet:
-            self._announce(plan, len(splits["train"]))
-        runtime.seed(recipe.seed)
-        plan = replace(plan, config=replace(plan.config, dropout=recipe.dropout))
-        tuned = recipe.tuned_kernels and runtime.device.type == "cpu"
-        if tuned and not kernels.compiled():
-            runtime.note("Compiling the CPU kernels. This takes some seconds, once.")
-        with kernels.tuned(tuned):
-            scoring = self._place_for_whole(plan)
-            bundle = self.learner.start(plan, splits["train"], scoring, resuming)
-            fitted = self._fit(bundle.network, splits, recipe, scoring, resuming)
-            bundle.network, bundle.history, result = fitted
-            bundle.info = self.request | plan.info | result | {"data": plan.data}
-            bundle.info["recipe"] = asdict(recipe) | {"precision": runtime.arithmetic}
-            if result["outcome"] not in _COMPLETE:
-                splits.pop("test", None)
-            if result["kept_step"]:
-                self.findings = self.learner.conclude(bundle, splits, scoring)
-        self.runtime = scoring
-        return bundle
-
     def _check_room(self, plan: Plan) -> None:
         needed = 4 * count_weights(plan.config)
         free = shutil.disk_usage(self.out if self.out.exists() else self.checkpoint.folder).free
@@ -249,67 +214,9 @@ class Run:
                 f"{free / 1e6:,.1f} MB free. Make room or choose another --out."
             )
 
-    @property
-    def _shards(self) -> bool:
-        return self.options.shard and self.team.size > 1
-
-    def _place_for_whole(self, plan: Plan) -> Runtime:
-        """Weights that would crowd their shards out of a GPU are loaded and scored on the CPU."""
-        if self._shards and (device := self.runtime.device).type == "cuda":
-            needed = (4 + 16 / self.team.size) * count_weights(plan.config)
-            if needed > 0.8 * torch.cuda.get_device_properties(device).total_memory:
-                return Runtime(replace(self.options, device="cpu"), self.team)
-        return self.runtime
-
-    def _fit(
-        self,
-        network: Transformer,
-        splits: dict[str, Examples],
-        recipe: Recipe,
-        scoring: Runtime,
-        resuming: bool,
-    ) -> tuple[Transformer, list[dict[str, Any]], dict[str, Any]]:
-        """The network to keep, the log, and how the run went."""
-        runtime, options = self.runtime, self.options
-        runtime.seed(recipe.seed + 1)
-        adapters.freeze(network, recipe.freeze)
-        if recipe.lora:
-            adapters.add_lora(network, recipe.lora)
-        if recipe.new_tokens:
-            adapters.free_vocabulary(network)
-        spread = (Shards if self._shards else Replicas)(self.team)
-        trainer = Trainer(
-            network,
-            self.learner,
-            splits,
-            recipe,
-            runtime,
-            self.clock,
-            self.checkpoint,
-            spread,
-            scoring,
-        )
-        if resuming:
-            trainer.restore()
-            runtime.note(f"Resuming from step {trainer.state.step:,}.")
-        with (
-            tensorboard(self.options.tensorboard, trainer.state.history) as trainer.also_record,
-            Progress(runtime.quiet, bool(self.options.log_every)) as display,
-        ):
-            outcome = trainer.run(options.save_every, options.checkpoint_activations, display)
-        state, kept_step = trainer.state, trainer.state.step
-        if state.kept_scores or outcome == "diverged":
-            kept_step = state.kept_step
-            trainer.return_to_kept()
-        spread.fill(trainer.scored, trainer.result)
-        adapters.make_plain(trainer.scored)
-        metrics = {"validation": state.kept_scores} if state.kept_scores else {}
-        result = {"outcome": outcome, "steps": state.step, "kept_step": kept_step}
-        return trainer.scored.eval(), state.history, result | {"metrics": metrics}
-
     def _save(self, bundle: Bundle) -> None:
         info, note = bundle.info, self.runtime.note
-        if info["outcome"] not in _COMPLETE:
+        if info["outcome"] not in COMPLETE:
             self._stop_short(bundle)
         try:
             if holds_model(self.out):  # one may have been put there while we trained
@@ -369,24 +276,6 @@ class Run:
             )
         self.runtime.note(f"Interrupted at step {info['steps']:,}. {kept} Add --resume to go on.")
         raise KeyboardInterrupt
-
-    def _announce(self, plan: Plan, examples: int) -> None:
-        config, recipe, runtime = plan.config, plan.recipe, self.runtime
-        epochs = recipe.expected_steps * recipe.batch_size / examples
-        rate = runtime.training_rate(recipe.tuned_kernels, config.d_model)
-        seconds = min(recipe.expected_operations / rate, self.clock.left)
-        passes = f" ({epochs:.1f} epochs)" * (epochs > 0.9)  # under one, only a share may be loaded
-        origin = plan.info["base"] if plan.base else "from scratch, nothing to download"
-        part = f"embeddings and {recipe.freeze} layers frozen, " * bool(recipe.freeze)
-        part += f"LoRA of rank {recipe.lora}, " * bool(recipe.lora)
-        runtime.note(
-            f"Model: {origin}; layers {config.layers}, width {config.d_model}, heads "
-            f"{config.num_heads}, context {config.max_len}, vocabulary {config.vocab_size:,}\n"
-            f"Recipe: {part}{recipe.optimizer} at {recipe.lr:g}, batch {recipe.batch_size}, "
-            f"weight decay {recipe.weight_decay:g}, dropout {recipe.dropout:g}; "
-            f"about {recipe.expected_steps:,} steps{passes} and "
-            f"{duration(max(seconds, 1))} on {runtime}"
-        )
 
 
 def _stem(data: Data) -> str:
