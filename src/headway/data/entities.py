@@ -51,10 +51,7 @@ def split_tag(tag: str) -> tuple[str, str | None]:
 def read_entities(data: Data, options: LabelOptions, like: dict[str, Any]) -> Dataset:
     """Each answer is a start, an end and a label."""
     table, target = _read(data, options, like)
-    if table.is_plain and table.header == [
-        "tokens",
-        "tags",
-    ]:  # of CoNLL, whose columns have been chosen
+    if table.is_plain and table.header == ["tokens", "tags"]:  # CoNLL's columns are already chosen
         options = replace(options, text=["tokens"])
     finder = Finder(table, like, target, group := group_column(table, options))
     text = finder.given(options.text or [], "--text") or finder.remembered("text")

@@ -176,11 +176,8 @@ class Served(Model):
 
     async def _write(self, work: Callable[[], Iterable[Any]]) -> AsyncIterator[Any]:
         """`work` gets a thread of its own, in which decoding goes through a seat at the worker."""
-        loop, seat, found = (
-            asyncio.get_running_loop(),
-            Seat(self._decoding, self.limits),
-            asyncio.Queue[Any](),
-        )
+        loop, found = asyncio.get_running_loop(), asyncio.Queue[Any]()
+        seat = Seat(self._decoding, self.limits)
         if request := asyncio.current_task():
             request.add_done_callback(lambda _: seat.leave())
 

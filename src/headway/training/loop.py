@@ -109,9 +109,8 @@ class Trainer:
                 state.unlogged.append(loss)
                 overdue = time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES
                 by_clock = pace.advance(state.step, tokens), pace.has_time_to_score, overdue
-                table = self.team.numbers(
-                    *by_clock, ctrl_c.is_set()
-                )  # the first one's clock counts
+                table = self.team.numbers(*by_clock, ctrl_c.is_set())
+                # The first process's clock counts.
                 state.progress, has_time_to_score, overdue = table[0, :3].tolist()
                 interrupted = table[:, 3].any()
 
