@@ -58,6 +58,13 @@ def test_the_command_and_python_agree(model, prose):
     assert scores == pytest.approx(model.evaluate("generate", prose))
 
 
+def test_a_text_that_names_a_file_stays_text_and_gets_a_hint(model):
+    Path("story.txt").write_text("The class")
+    result = run("generate --seed 5 --max-new-tokens 9 --precision fp32", model.folder, "story.txt")
+    assert result.stdout == model.generate("story.txt", seed=5, max_new_tokens=9).text + "\n"
+    assert "pass --input story.txt" in result.stderr
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

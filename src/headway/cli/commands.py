@@ -1,5 +1,6 @@
 """The commands: thin doors onto `headway.api`, which each imports only once it is needed."""
 
+import os
 import shlex
 import sys
 from collections.abc import Iterable
@@ -120,6 +121,9 @@ def _source(
         raise OptionError("Pass TEXT or --input, not both.")
     if not input and reading and not (reading.keys() == {"encoding"} and reads_a_file):
         raise OptionError(f"{flag(min(reading))} says how to read --input, which was not given.")
+    if file := next(filter(os.path.isfile, texts or []), None):
+        hint = f"{file} is taken as text. To read the file, pass --input {shlex.quote(file)}."
+        print(show.visible(hint), file=sys.stderr)
     return input or texts
 
 
