@@ -62,7 +62,7 @@ class Fitting:
             runtime.seed(recipe.seed)
             bundle = self.learner.start(plan, splits["train"], scoring, self.resuming)
             bundle.network, bundle.history, result = self._fit(bundle.network, splits, scoring)
-            bundle.info = plan.info | result | {"data": plan.data}
+            bundle.info = plan.info | result | {"task": self.learner.name, "data": plan.data}
             bundle.info["recipe"] = asdict(recipe) | {"precision": runtime.arithmetic}
             if result["outcome"] not in COMPLETE:
                 splits.pop("test", None)
