@@ -87,7 +87,7 @@ EXAMPLES = [
 def test_an_example_script_prints_what_it_should(name, printed, capsys, monkeypatch):
     assert len(list(ROOT.glob("examples/*.py"))) == len(EXAMPLES)
     monkeypatch.setattr(sys, "argv", [name])
-    runpy.run_path(ROOT / f"examples/{name}.py")
+    runpy.run_path(str(ROOT / f"examples/{name}.py"))
     assert re.search(printed, capsys.readouterr().out)
 
 

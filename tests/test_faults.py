@@ -48,6 +48,14 @@ def test_twenty_kills_at_random_moments_change_no_bit(prose):
     assert weights == {Path("unbroken/model.safetensors").read_bytes()}
 
 
+def test_what_a_kill_left_of_a_save_is_removed(prose):
+    Path("m.checkpoint").mkdir()
+    for name in "headway.txt", ".tmpUo7J4L":
+        Path("m.checkpoint", name).touch()
+    headway.train("generate", prose, out="m", steps=2, resume=True, quiet=True, **SMALL)
+    assert not Path("m.checkpoint").exists()
+
+
 def test_a_disk_that_fills_at_any_write_leaves_the_earlier_model_whole(model, prose, monkeypatch):
     shutil.copytree(model.folder, "m")
     before, flush, failures = contents("m"), files.flush, 0

@@ -26,6 +26,7 @@ def run(models: list[str], options: ServeOptions, runtime: RuntimeOptions) -> No
         config = uvicorn.Config(
             app,
             access_log=False,  # a URL may hold a text
+            log_config=None,  # uvicorn's own would close every log handler of the process
             log_level="error",
             ws="none",
             server_header=False,

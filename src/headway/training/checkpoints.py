@@ -47,6 +47,8 @@ class Checkpoint:
                 raise ModelError(
                     f"Another run is using {self.folder}. Choose another --out."
                 ) from None
+            for unfinished in self.folder.glob(".tmp*"):  # what safetensors leaves if it is killed
+                unfinished.unlink()
         try:
             yield
         finally:
