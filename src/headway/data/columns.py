@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from itertools import islice, pairwise
+from itertools import islice, pairwise, starmap
 from typing import Any, NamedTuple
 
 from headway.data.cells import MAX_CELL, Table, cell_text, is_empty, is_number, is_unicode, shown
@@ -85,78 +85,6 @@ def locate(table: Table, name: str, flag: str) -> int:
     )
 
 
-def find_columns(
-    table: Table,
-    options: DataOptions,
-    like: dict[str, Any] | None,
-    target: int | None = None,
-    group: int | None = None,
-    labelled: bool = False,
-) -> Columns:
-    """By the options, else as in `like`, else by name, else by content."""
-    before = (like or {}).get("columns") or {}
-    text = [locate(table, name, "--text") for name in options.text or []]
-    pair = None if options.pair is None else locate(table, str(options.pair), "--pair")
-    if target is not None and target in (*text, pair):
-        raise DataError(f"Column {table.name_of(target)} cannot be both the text and the --target.")
-    sample = _sample(table)
-
-    def free(among: Iterable[int] = sample) -> list[int]:
-        return [index for index in among if index not in (*text, pair, target)]
-
-    def present(*names: str | None) -> list[int]:
-        found = [free(matches(table, name)) if name else [] for name in names]
-        return [each[0] for each in found] if all(len(each) == 1 for each in found) else []
-
-    keys = list(map(name_key, table.header))
-    useful = [i for i in sample if i != group and not _is_aside(keys[i], sample[i])]
-    names = remembered(like)
-    # Positions say little about a file that is laid out in another way.
-    if not all(map(str.isdecimal, names)) or all({*matches(table, n)} & {*useful} for n in names):
-        if target is None:
-            target = next(iter(present(before.get("target"))), None)
-        second = [before["pair"]] if before.get("pair") and pair is None else []
-        if found := present(*([] if text else before.get("text", [])), *second):
-            pair = found.pop() if second else pair
-            text = text or found
-        elif not text and (some := [name for name in before.get("text", []) if present(name)]):
-            for name in (name for name in before["text"] if name not in some):
-                raise DataError(
-                    f"{table.name} has no column {shown(name)}, which the model reads with "
-                    f"{shown(some[0])}. Pass --text for each: {listed(table, sample)}."
-                )
-    if pair is None and (before.get("pair") or not (before or text)):
-        for found in filter(None, (present(*both) for both in _PAIRS[::-1])):
-            text, pair = found[:1], found[1]
-        if pair is None and text and (seconds := present("pair") or present("text_pair")):
-            pair = seconds[0]
-
-    answers = _by_name(keys, free(), {"label", "labels"}) or _by_name(keys, free(), _TARGETS)
-    if not text:
-        left = [i for i in free(useful) if i not in answers] if len(keys) > 1 else free()
-        prose = [i for i in left if _is_prose(sample[i])]
-        if before.get("pair") and pair is None and len(prose) == 2:
-            prose, pair = prose[:1], prose[1]
-        words = [i for i in left if not _is_label(sample[i])]
-        named = _by_name(keys, prose or left, _TEXTS, last_word=True)
-        found = _by_name(keys, free(), {"text"}) or named or prose or words or left
-        text = [only(table, found, "the text", "--text")]
-        if before.get("text") and len(keys) > 1:
-            wanted = ", ".join(map(shown, before["text"]))
-            table.notes.append(
-                f"The text was read from {listed(table, text)}, in place of {wanted}."
-            )
-    if before.get("pair") and pair is None:
-        prose = [i for i in free(useful) if _is_prose(sample[i])]
-        pair = only(table, prose, "the second text of each pair", "--pair")
-    if labelled and target is None:
-        left = [i for i in free(useful) if not _is_prose(sample[i])]
-        named = free(answers) or _by_name(keys, left, _TARGETS, last_word=True)
-        found = named or [i for i in left if _is_label(sample[i])] or left
-        target = only(table, found, "the labels", "--target")
-    return Columns(text, pair, target if labelled else None)
-
-
 class Finder:
     """Gives each of a table's columns to at most one role."""
 
@@ -167,7 +95,8 @@ class Finder:
     def given(self, names: Iterable[str | int | None], flag: str) -> list[int]:
         found = [locate(self.table, str(name), flag) for name in names if name is not None]
         for index in filter(self.taken.__contains__, found):
-            raise DataError(f"Column {self.table.name_of(index)} cannot be {flag} and another too.")
+            name = self.table.name_of(index)
+            raise DataError(f"Column {name} cannot be both {flag} and something else.")
         return self.take(found)
 
     def remembered(self, role: str) -> list[int]:
@@ -180,6 +109,11 @@ class Finder:
     def named(self, *names: str) -> list[int]:
         """By the first of these names that a free column has."""
         return self.take(next(filter(None, map(self._free, names)), [])[:1])
+
+    def together(self, *names: str | None) -> list[int]:
+        """A column for each of these names, or none if any is missing or in doubt."""
+        found = [self._free(name) if name else [] for name in names]
+        return self.take([each[0] for each in found]) if all(len(x) == 1 for x in found) else []
 
     def filled(self) -> dict[int, float]:
         """The free columns with words in them, and the mean length of their cells."""
@@ -197,8 +131,79 @@ class Finder:
         self.taken.update(indexes)
         return indexes
 
+    def left(self, among: Iterable[int]) -> list[int]:
+        return [index for index in among if index not in self.taken]
+
     def _free(self, name: str) -> list[int]:
-        return [index for index in matches(self.table, name) if index not in self.taken]
+        return self.left(matches(self.table, name))
+
+
+def find_columns(
+    table: Table,
+    options: DataOptions,
+    like: dict[str, Any] | None,
+    target: int | None = None,
+    group: int | None = None,
+    labelled: bool = False,
+) -> Columns:
+    """Of texts or pairs with labels: by the options, else as in `like`, by name, or by content."""
+    finder, sample = Finder(table, like, target), _sample(table)
+    before, keys = finder.before, list(map(name_key, table.header))
+    useful = [i for i in sample if i != group and not _is_aside(keys[i], sample[i])]
+    text, pair = finder.given(options.text or [], "--text"), finder.given([options.pair], "--pair")
+
+    names = remembered(like)
+    # Positions say little about a file that is laid out in another way.
+    if not all(map(str.isdecimal, names)) or all({*matches(table, n)} & {*useful} for n in names):
+        if target is None:
+            target = next(iter(finder.together(before.get("target"))), None)
+        text, pair = _as_before(finder, text, pair)
+    if not pair and (before.get("pair") or not (before or text)):
+        if not text and (both := next(filter(None, starmap(finder.together, _PAIRS)), None)):
+            text, pair = both[:1], both[1:]
+        elif text:
+            pair = finder.together("pair") or finder.together("text_pair")
+
+    free = finder.left(sample)
+    answers = _by_name(keys, free, {"label", "labels"}) or _by_name(keys, free, _TARGETS)
+    if not text:
+        left = [i for i in finder.left(useful) if i not in answers] if len(keys) > 1 else free
+        prose = [i for i in left if _is_prose(sample[i])]
+        if before.get("pair") and not pair and len(prose) == 2:
+            prose, pair = prose[:1], finder.take(prose[1:])
+        words = [i for i in left if not _is_label(sample[i])]
+        named = _by_name(keys, prose or left, _TEXTS, last_word=True)
+        found = _by_name(keys, finder.left(sample), {"text"}) or named or prose or words or left
+        text = finder.take([only(table, found, "the text", "--text")])
+        if before.get("text") and len(keys) > 1:
+            wanted = ", ".join(map(shown, before["text"]))
+            table.notes.append(
+                f"The text was read from {listed(table, text)}, in place of {wanted}."
+            )
+    if before.get("pair") and not pair:
+        prose = [i for i in finder.left(useful) if _is_prose(sample[i])]
+        pair = finder.take([only(table, prose, "the second text of each pair", "--pair")])
+    if labelled and target is None:
+        left = [i for i in finder.left(useful) if not _is_prose(sample[i])]
+        named = finder.left(answers) or _by_name(keys, left, _TARGETS, last_word=True)
+        found = named or [i for i in left if _is_label(sample[i])] or left
+        target = only(table, found, "the labels", "--target")
+    return Columns(text, next(iter(pair), None), target if labelled else None)
+
+
+def _as_before(finder: Finder, text: list[int], pair: list[int]) -> tuple[list[int], list[int]]:
+    """Those that were not given, by the names that they had in the model's training data."""
+    table, firsts = finder.table, [] if text else finder.before.get("text", [])
+    second = [finder.before["pair"]] if finder.before.get("pair") and not pair else []
+    if found := finder.together(*firsts, *second):
+        return text or found[: len(firsts)], pair or found[len(firsts) :]
+    there = [name for name in firsts if len(finder.left(matches(table, name))) == 1]
+    for name in (name for name in firsts if there and name not in there):
+        raise DataError(
+            f"{table.name} has no column {shown(name)}, which the model reads with "
+            f"{shown(there[0])}. Pass --text for each: {listed(table, range(len(table.header)))}."
+        )
+    return text, pair
 
 
 def _sample(table: Table, longest: int = 200) -> dict[int, list[str]]:

@@ -24,8 +24,7 @@ def from_grid(
 ) -> Table:
     """`names` are those that mark a header. With None, there is no header."""
     faults = faults or {}
-    while not more and rows and is_empty(rows[-1]):
-        rows.pop()
+    _trim_end(rows, more)
     places = list(islice((i for i, row in enumerate(rows) if not is_empty(row)), _SAMPLE))
     if not places:
         return Table(name, [], [], [])
@@ -61,11 +60,15 @@ def following(
     first: Table, before: int, rows: list[Any], faults: dict[int, str], separator: str, more: bool
 ) -> Table:
     """Further rows of a table, that come after so many."""
-    while not more and rows and is_empty(rows[-1]):
-        rows.pop()
+    _trim_end(rows, more)
     numbers = range(before + 1, before + 1 + len(rows))
     part = replace(first, rows=rows, numbers=numbers, faults=faults, notes=[], first=first)
     return _evened(part, separator)
+
+
+def _trim_end(rows: list[Any], more: bool) -> None:
+    while not more and rows and is_empty(rows[-1]):
+        rows.pop()
 
 
 def _evened(table: Table, separator: str) -> Table:
