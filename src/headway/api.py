@@ -3,11 +3,11 @@
 import os
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Protocol, Self, TypeVar, overload
 
 import torch
 
@@ -40,8 +40,12 @@ from headway.options import (
 )
 from headway.runtime import Runtime
 from headway.tasks import TASKS, task_named, trainable_named
+from headway.tasks.answer.predict import Answer
 from headway.tasks.base import Task
+from headway.tasks.classify.predict import Classification
+from headway.tasks.embed import Embedding
 from headway.tasks.results import ResultWriter, Unusable
+from headway.tasks.tag.predict import Tagging
 from headway.tasks.writing.prompts import Prompter
 from headway.text.tokenizer import Tokenizer
 from headway.text.windows import Windows
@@ -49,6 +53,22 @@ from headway.training.run import Run
 from headway.views.attention import Attention, attention_of
 from headway.views.files import check_page
 from headway.views.report import Report, command_for
+
+Result = TypeVar("Result")
+
+
+class _Verb(Protocol[Result]):
+    @overload
+    def __call__(self, text: str = ..., context: str = ..., /, **options: Any) -> Result: ...
+    @overload
+    def __call__(self, texts: list[str], context: str = ..., /, **options: Any) -> list[Result]: ...
+    @overload
+    def __call__(self, *chats_or_tables: Any, **options: Any) -> Any: ...
+
+
+def _gives(result: type[Result]) -> Callable[[Any], _Verb[Result]]:
+    """Tells editors and type checkers what a verb returns."""
+    return lambda method: method
 
 
 class Model:
@@ -130,32 +150,39 @@ class Model:
     def reads_pairs(self) -> bool:
         return bool(self._bundle.info["data"].get("columns", {}).get("pair"))
 
+    @_gives(Classification)
     def classify(self, text: Any, **options: Any) -> Any:
         """Label a text or a dict of its parts, or each of a list or frame of them."""
         for name in options.keys() - {"explain"}:
             raise OptionError(f"classify has no option {name!r}. For a pair, pass a dict.")
         return self._use("classify", text, options)
 
+    @_gives(Generation)
     def generate(self, text: Any = "", **options: Any) -> Any:
         """Continue a text or reply to a list of messages, or do so for each of a list."""
         return self._use("generate", text, options)
 
+    @_gives(Generation)
     def translate(self, text: Any, **options: Any) -> Any:
         """Translate a sentence or a whole document, or each of a list."""
         return self._use("translate", text, options)
 
+    @_gives(Generation)
     def summarize(self, text: Any, **options: Any) -> Any:
         """Summarize a document, or each of a list."""
         return self._use("summarize", text, options)
 
+    @_gives(Answer)
     def answer(self, question: Any, context: str | None = None, **options: Any) -> Any:
         """Answer a question or a dict of `question` and `context`, or each of a list."""
         return self._use("answer", question, options | {"context": context})
 
+    @_gives(Tagging)
     def tag(self, text: Any, **options: Any) -> Any:
         """Find the entities of a text, or of each of a list."""
         return self._use("tag", text, options)
 
+    @_gives(Embedding)
     def embed(self, text: Any, **options: Any) -> Any:
         """The vector of a text, or of each of a list."""
         return self._use("embed", text, options)
