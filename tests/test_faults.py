@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from checkpoints import edit_json
-from conftest import SMALL, reviews
+from conftest import SMALL, command, reviews
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -23,6 +23,7 @@ from headway import HeadwayError, ModelError, OptionError, TrainingFailed
 from headway.checkpoint import files
 from headway.options import USE
 from headway.tasks.results import fields_of
+from headway.training.loop import Trainer
 
 TESTS = Path(__file__).parent
 ABLE = {
@@ -101,7 +102,84 @@ def test_output_is_never_one_of_the_inputs(classifier):
             classifier.predict("classify", "a.csv", output=output, overwrite=True)
     with pytest.raises(OptionError, match="is the input"):
         classifier.evaluate("classify", "a.csv", target="b.csv", output="b.csv", overwrite=True)
+    with pytest.raises(OptionError, match="is the input"):
+        classifier.predict("classify", ".", output="b.csv", overwrite=True)
+    shutil.copy("a.csv", "a.html")
+    with pytest.raises(OptionError, match="is the input"):
+        classifier.evaluate("classify", "a.html", report="a.html", overwrite=True)
+    with Path("a.csv").open() as file:
+        ended = _run("classify", classifier.folder, "--input", "-", *_REPLACING, stdin=file)
+    assert ended.returncode == 2 and "is the input" in ended.stderr
     assert Path("a.csv").read_text() == text
+
+
+_REPLACING = "--output", "a.csv", "--overwrite"
+
+
+def _run(*words, **streams):
+    command = [sys.executable, "-m", "headway", *words]
+    return subprocess.run(command, stderr=subprocess.PIPE, text=True, **streams)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it writes to /dev/full")
+def test_standard_output_that_fails_gets_one_line_and_costs_no_file(classifier):
+    with Path("/dev/full").open("w") as full:
+        ended = _run("classify", classifier.folder, "great", stdout=full)
+    assert ended.returncode == 1 and re.fullmatch("headway: .*No space.*\n", ended.stderr)
+    os.close((pipe := os.pipe())[0])
+    _run("classify", classifier.folder, *["great"] * 300, "--json", *_REPLACING, stdout=pipe[1])
+    os.close(pipe[1])
+    assert len(Path("a.csv").read_text().splitlines()) == 301
+
+
+@pytest.mark.parametrize("task", ["generate", "embed", "classify"])
+def test_a_blank_row_gets_no_invented_result(zoo, task):
+    Path("a.csv").write_text("id,text\n1,Hello\n,\n2, \n3,Hi\n")
+    options = {"max_new_tokens": 2} if task == "generate" else {}
+    results = headway.load(zoo[ABLE[task]], quiet=True).predict(task, "a.csv", **options)
+    assert [bool(each.error) for each in results] == [False, True, True, False]
+
+
+def test_a_command_with_no_usable_input_fails(classifier):
+    with pytest.raises(HeadwayError, match="No input could be used: the text is blank"):
+        command("classify", classifier.folder, " ")
+    with pytest.raises(OptionError, match="valid Unicode"):
+        command("embed", classifier.folder, "a", "--prefix", "\udcff")
+
+
+@pytest.mark.parametrize("key", ["labels", "data"])
+def test_a_folder_with_settings_that_are_not_whole_is_refused(classifier, key):
+    info = json.loads(
+        (path := shutil.copytree(classifier.folder, Path("m")) / "headway.json").read_text()
+    )
+    del info[key]
+    path.write_text(json.dumps(info))
+    with pytest.raises(ModelError, match=key):
+        headway.load("m")
+
+
+@pytest.mark.parametrize("damage", ["task", "data", "run.json", "request"])
+def test_a_run_is_not_resumed_as_another_task_or_from_a_part_of_it(damage, monkeypatch):
+    def interrupt(trainer):
+        save(trainer)
+        raise KeyboardInterrupt
+
+    rows, save = [{"text": x["text"], "target": x["label"]} for x in reviews(20)], Trainer.save
+    options = {"base": "scratch", "steps": 3, "save_every": 1, "out": "m", "quiet": True}
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Trainer, "save", interrupt)
+        headway.train("translate", rows, layers=1, width=32, heads=2, **options)
+    if damage == "data":
+        shutil.rmtree("m.checkpoint/data")
+    elif damage == "run.json":
+        Path("m.checkpoint/run.json").unlink()
+    elif damage == "request":
+        edit_json(Path("m.checkpoint/run.json"), request={})
+    task, said = (
+        ("summarize", r"task \(was translate") if damage == "task" else ("translate", "damaged")
+    )
+    with pytest.raises(HeadwayError, match=said):
+        headway.train(task, rows, resume=True, **options)
 
 
 STORED = sorted((TESTS / "stored").glob("*/*/headway.json"))

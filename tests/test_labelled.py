@@ -73,7 +73,7 @@ def test_options_join_columns_and_a_name_wins_over_a_position():
 def test_a_given_text_column_is_kept_beside_the_usual_names_of_a_pair():
     like = read(table(a="prose", b="prose", label="class"), text="a", pair="b").summary
     later = table(mine="prose", premise="prose", hypothesis="prose", label="class")
-    with pytest.raises(DataError, match="'premise', 3 'hypothesis'.*--pair"):
+    with pytest.raises(DataError, match=r"'premise', 3 'hypothesis'.*--pair"):
         read(later, like, text="mine")
 
 

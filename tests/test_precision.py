@@ -3,9 +3,13 @@
 import copy
 import gc
 import json
+import multiprocessing
+import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from weakref import WeakSet
 
 import pytest
 import torch
@@ -140,6 +144,63 @@ def test_several_threads_may_share_a_model(tmp_path):
 
     with ThreadPoolExecutor(6) as pool:
         assert list(pool.map(write, range(24))) == list(map(write, range(24)))
+
+
+def test_no_dropout_acts_in_a_call_and_each_module_keeps_its_mode(classifier):
+    model = headway.load(classifier.folder, precision="fp32")
+    expected = model.classify("the name of a class").score
+    model.network.encoder.layers.train()
+    modes = [module.training for module in model.network.modules()]
+    with ThreadPoolExecutor(3) as pool:
+        found = set(pool.map(lambda _: model.classify("the name of a class").score, range(60)))
+    assert found == {expected} and model.network.config.dropout
+    assert [module.training for module in model.network.modules()] == modes
+
+
+def test_the_engine_of_one_call_is_freed_without_the_garbage_collector(model, monkeypatch):
+    def new_engine(*arguments):
+        engines.add(engine := make(*arguments))
+        return engine
+
+    engines, make = WeakSet(), inference.new_engine
+    (loaded := headway.load(model.folder, precision="int8")).network.eval()
+    monkeypatch.setattr(inference, "new_engine", new_engine)
+    gc.disable()
+    try:
+        assert loaded.generate("The", max_new_tokens=2).tokens == 2 and not engines
+    finally:
+        gc.enable()
+
+
+def test_an_int8_model_may_be_saved_over_its_own_folder(model):
+    loaded = headway.load(shutil.copytree(model.folder, "m"), precision="int8")
+    loaded.save("m", overwrite=True)
+    assert same_weights(loaded, model)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it forks")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_process_is_told_what_to_do(classifier):
+    def use():
+        with pytest.raises(headway.HeadwayError, match="spawn"):
+            model.classify("great")
+
+    (model := headway.load(classifier.folder, precision="int8", threads=1)).classify("great")
+    (child := multiprocessing.get_context("fork").Process(target=use, daemon=True)).start()
+    child.join(60)
+    assert child.exitcode == 0
+
+
+def test_a_kernel_whose_cache_is_cut_short_is_compiled_again(tmp_path):
+    (tmp_path / "own.py").write_text(
+        "from headway.kernels.simd import kernel\n"
+        "print(kernel(lambda n: sum([i for i in range(n)]))(4))"
+    )
+    for _ in range(2):
+        command = [sys.executable, "-W", "ignore", "own.py"]
+        assert subprocess.check_output(command, env=os.environ | {"NUMBA_CACHE_DIR": "c"}) == b"6\n"
+        (cached,) = tmp_path.glob("c/*/*.nbc")
+        os.truncate(cached, 100)
 
 
 def test_an_engine_goes_with_its_model(model):

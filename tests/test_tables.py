@@ -105,6 +105,54 @@ def test_the_same_rows_saved_in_many_ways_read_alike(rows, separator, quoting, e
     assert len({read_labelled(form, LabelOptions()).digest for form in forms}) == 1
 
 
+@pytest.mark.parametrize("header", [["text", "label"], ["review", "mood"]])
+@pytest.mark.parametrize(
+    "title",
+    [
+        [["Title", "Film reviews"], []],
+        [["Source:", "Survey"]],
+        [["Feedback", " March 2024"]],
+        [["Topic:", "Film reviews"], ["Date:", "2024-03-01"], []],
+    ],
+)
+def test_a_title_of_several_cells_is_not_the_header(title, header):
+    grid = [*title, header, *ROWS]
+    assert examples(saved("a.csv", as_csv(grid))) == examples(workbook(only=grid)) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("text", "header", "rows"),
+    [
+        ("March export\n\ntext\nI hated it\nIt was fine\n", ["text"], 2),
+        ("Report:,Survey\n\nfoo,bar\n" + "so it went on,x\n" * 3, ["foo", "bar"], 3),
+        ("text,de\n\nanswer,Antwort\ndog,Hund\n", ["text", "de"], 3),
+        ("text,my note\n\nquestion,a\n\ndog,b\n\ncat,c\n", ["text", "my note"], 6),
+    ],
+)
+def test_only_a_title_is_passed_over(text, header, rows):
+    table = read_table(saved("a.csv", text), DataOptions())
+    assert (table.header, len(table.rows)) == (header, rows)
+
+
+def test_a_text_file_with_a_header_is_a_table():
+    name = saved("a.txt", "prompt\tcompletion\nHi\tthere\n".encode("utf-16"))
+    assert task_named("generate").read(name, LabelOptions()).summary["unit"] == "prompt"
+    assert read_inputs(saved("b.txt", "id\tReview\n1\tI hated it\n"), DataOptions()).texts == [
+        "I hated it"
+    ]
+
+
+def test_a_backslash_that_escapes_nothing_is_kept():
+    text = 'text,label\n"he said \\"hi\\", twice",a\nC:\\new\\table is broken,b\n'
+    found = examples(saved("a.csv", text))
+    assert found == [('he said "hi", twice', "a"), ("C:\\new\\table is broken", "b")]
+
+
+def test_two_stray_quotes_do_not_swallow_numbered_rows():
+    text = 'id,text\n1,"unclosed here\n2,fine thing\n3,a screen of 12"\n4,ok then\n'
+    assert len(read_table(saved("a.csv", text), DataOptions()).rows) == 4
+
+
 HEADED = [("text", "label"), *ROWS]
 FORMS = {
     "cp1252.csv": as_csv(HEADED, delimiter=";").encode("cp1252"),

@@ -318,3 +318,22 @@ def test_inputs_to_answer_and_to_tag():
     like = {"columns": {"text": ["tokens"]}}
     assert read_to_tag([{"tokens": WORDS}], DataOptions(), like).texts == [TEXT]
     assert read_to_tag([{"tokens": WORDS, "text": "Raw."}], DataOptions(), like).texts == ["Raw."]
+
+
+def test_a_title_does_not_swap_the_source_and_the_target():
+    rows = [["Source:", "Survey 2024"], [], ["target", "source"], *(x[::-1] for x in PAIRS)]
+    assert pairs_of(read("translate", table("a.csv", rows))) == PAIRS
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "way_out"),
+    [
+        ("a.csv", "sentence_id,word\n1,New\n1,York\n", {"text": "word"}),
+        ("a.conll", "New\tB-LOC\nYork\tI-LOC\n", {"format": "text"}),
+    ],
+)
+def test_words_are_not_tagged_apart_from_their_sentence(name, text, way_out):
+    Path(name).write_text(text)
+    with pytest.raises(DataError, match="a row for each word"):
+        read_to_tag(name, DataOptions(), {})
+    assert len(read_to_tag(name, DataOptions(**way_out), {}).texts) == 2

@@ -18,11 +18,12 @@ from headway.checkpoint.stored import Stored
 from headway.checkpoint.weights import Filled
 from headway.data.inputs import parts_of
 from headway.data.labelled import label_key
-from headway.data.output import check_output
+from headway.data.output import check_not_read, check_output
 from headway.data.table import InParts, is_table
 from headway.decoding.generation import Generation
 from headway.errors import DataError, ModelError, OptionError
 from headway.nn import Packed, Transformer
+from headway.nn.modes import evaluating
 from headway.options import (
     USE,
     Data,
@@ -264,8 +265,9 @@ class Model:
         doing.check_reading(reading)
         check_output(output, [data, reading.target])
         if output.report is not None:
+            check_not_read(as_path(output.report), [data, reading.target], "--report")
             check_page(output.report, [".html", ".htm"], output.overwrite, "--report")
-        with self._runtime.active(), self._bundle.network.evaluating():
+        with self._runtime.active(), evaluating(self._bundle.network):
             scored = doing.evaluate(self._bundle, data, reading, usage, output, self._runtime)
         scores = scored.scores
         key = "arithmetic" if "precision" in scores else "precision"  # for entities, it is a score
@@ -308,6 +310,9 @@ class Model:
             info = info | {"metrics": {}, "outcome": "changed by hand"}
             info.pop("thresholds", None)
         save_folder(replace(self._whole(), info=info), path)
+        if self._read_from and self._read_from.location == str(path.resolve()):
+            self._read_from = Stored(path)
+            self._read_from.check_unchanged()
 
     def _task(self, name: str) -> Task:
         """If this model can do it."""
@@ -393,7 +398,8 @@ def _label_names(labels: object, kind: str) -> list[str]:
 
 def check(task: str, data: Data, **options: Any) -> dict[str, Any]:
     """How `train` would read `data`: what `headway check --json` prints."""
-    task_named(task).check_reading(reading := LabelOptions.of(options))
+    reading, _ = parted(options, LabelOptions, RuntimeOptions)
+    task_named(task).check_reading(reading)
     source = task_named(task).read(data, reading)
     report = source.report() | {"notes": source.notes}
     try:

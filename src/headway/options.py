@@ -114,6 +114,8 @@ def _checked(declared: Field[Any], value: Any) -> Any:
         return str(value)
     elif declared.type != Data | None:
         require(isinstance(value, str), "text")
+        if declared.name in ("prefix", "system", "context"):  # others may be names of files
+            require(not re.search("[\ud800-\udfff]", value), "valid Unicode")
     return value
 
 

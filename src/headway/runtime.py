@@ -2,11 +2,14 @@
 
 import os
 import re
+import signal
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, cached_property
+from typing import Any
 
 import torch
 
@@ -113,6 +116,26 @@ class Runtime:
 @cache
 def _say_untested(kind: str) -> None:
     print(f"Using {kind}, on which Headway is untested. --device cpu avoids it.", file=sys.stderr)
+
+
+@contextmanager
+def deferring_ctrl_c() -> Iterator[threading.Event]:
+    """The first Ctrl-C sets the event, so that the step can finish. A second one interrupts."""
+    pressed = threading.Event()
+    if threading.current_thread() is not threading.main_thread():
+        yield pressed
+        return
+
+    def note_press(*details: Any) -> None:
+        if pressed.is_set():
+            raise KeyboardInterrupt
+        pressed.set()
+
+    before = signal.signal(signal.SIGINT, note_press)
+    try:
+        yield pressed
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 def gain_of_width(width: int) -> float:

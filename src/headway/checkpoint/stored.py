@@ -50,10 +50,15 @@ class Stored:
             info = source.json("headway.json") if self._is_ours else {}
             if self._is_ours and (version := info["format_version"]) > FORMAT_VERSION:
                 raise ModelError(f"its format, version {version}, needs a newer Headway. Upgrade")
+            if self._is_ours and (lacking := {"task", "data", "metrics"} - info.keys()):
+                raise KeyError(min(lacking))
             self.settings = source.json("config.json")
             self._family = family_of(self.settings)
             self.config = self._family.read(self.settings)
             self.info = info or implied_info(source, self.settings, self.config)
+            labelled = self.config.head in ("labels", "tags")
+            if labelled and len(self.info.get("labels", ())) != self.config.num_labels:
+                raise ModelError("the labels of its headway.json do not fit its config.json")
 
     @property
     def download_bytes(self) -> int:
@@ -108,7 +113,7 @@ class Stored:
             size = count_weights(config) * (1.3 if filled and not mapped else 4)
             check_memory(size, "its weights", "Choose a smaller model")
             with weights.stored_tensors(self._source, mapped) as readers:
-                self._check_unchanged()
+                self.check_unchanged()
                 if self._family.may_be_tied and "lm_head.weight" not in readers:
                     config = replace(config, tie_embeddings=True)
                 network = weights.blank_network(config)
@@ -122,8 +127,8 @@ class Stored:
                 weights.fill(network, self._family, readers, optional, fresh, filled)
         return network.eval()
 
-    def _check_unchanged(self) -> None:
-        """Since the weights were first read."""
+    def check_unchanged(self) -> None:
+        """Since the first call, or since the weights were first read."""
         found = (self._source.path(x).stat() for x in weights.weight_files(self._source.names)[:1])
         stamps = [(each.st_size, each.st_mtime_ns) for each in found]
         if (first := self._stamps or stamps) != stamps:

@@ -7,8 +7,10 @@ import os
 import signal
 import sys
 import time
+from contextlib import suppress
 from types import FrameType
 
+from headway.cli import show
 from headway.errors import HeadwayError, TrainingFailed
 
 STARTED = time.monotonic()  # --minutes covers the imports too
@@ -19,11 +21,19 @@ def main() -> None:
     from headway.cli.commands import app
 
     try:
-        app(prog_name="headway")
+        try:
+            app(prog_name="headway")
+        finally:
+            with suppress(BrokenPipeError):
+                sys.stdout.flush()
     except HeadwayError as error:
         if not error.is_echo:
             print(f"headway: {error}", file=sys.stderr)
         sys.exit(1 if isinstance(error, TrainingFailed) else 2)
+    except OSError as error:  # such as a full disk under standard output
+        print(f"headway: {error}.", file=sys.stderr)
+        show.discard_output()
+        sys.exit(1)
     finally:
         gc.freeze()  # spares the interpreter a last walk through all of torch's objects
 

@@ -3,7 +3,7 @@
 import os
 import shlex
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
 import typer
@@ -11,7 +11,7 @@ import typer
 import headway
 from headway.cli import STARTED, show
 from headway.cli.flags import pick, with_flags
-from headway.errors import OptionError
+from headway.errors import DataError, OptionError
 from headway.options import (
     USE,
     ClassifyOptions,
@@ -91,7 +91,7 @@ def train(task: TaskName, data: DataPath, as_json: AsJson = False, **options: An
 
 
 @app.command()
-@with_flags(LabelOptions)
+@with_flags(LabelOptions, RuntimeOptions)
 def check(task: TaskName, data: DataPath, as_json: AsJson = False, **options: Any) -> None:
     """Show how DATA would be read. Trains nothing."""
     report = headway.check(task, data, **pick(LabelOptions, options))
@@ -100,7 +100,7 @@ def check(task: TaskName, data: DataPath, as_json: AsJson = False, **options: An
         return
     notes = report.pop("notes")
     print(show.check(report))
-    for line in notes:
+    for line in [] if options["quiet"] else notes:
         print(show.visible(line), file=sys.stderr)
 
 
@@ -156,12 +156,31 @@ def classify(
     _print(results, "classify", as_json, output)
 
 
-def _print(results: Iterable[Any], task: str, as_json: bool, output: dict[str, Any]) -> None:
+def _print(
+    results: Iterable[Any],
+    task: str,
+    as_json: bool,
+    output: dict[str, Any],
+    prompts: Sequence[str] = (),
+) -> None:
     from headway.tasks.results import fields_of
 
-    for fields in map(fields_of, results):
-        if as_json or "output" not in output:
-            print(show.json_line(fields) if as_json else show.result(task, fields))
+    usable, fault = False, None
+    for row, fields in enumerate(map(fields_of, results)):
+        usable, fault = usable or "error" not in fields, fault or fields.get("error")
+        try:
+            if as_json:
+                print(show.json_line(fields))
+            elif "output" not in output:
+                if prompts:
+                    typer.secho(prompts[row], bold=True, nl="next_tokens" in fields)
+                print(show.result(task, fields))
+        except BrokenPipeError:
+            if "output" not in output:
+                raise
+            show.discard_output()  # the file is still wanted
+    if not usable:
+        raise DataError(f"No input could be used: {fault}.")
 
 
 @app.command()
@@ -177,8 +196,6 @@ def generate(
     reading, output = pick(DataOptions, options), pick(OutputOptions, options)
     data, decoding = _source(texts, input, reading) or [""], pick(GenerateOptions, options)
     loaded = _load(model, "generate", options)
-    from headway.tasks.results import fields_of
-
     if "chat" in decoding and not (texts or input):
         if as_json or output or {"next_tokens", "n_best"} & decoding.keys():
             raise OptionError("A conversation only prints replies. Pass TEXT or --input.")
@@ -195,13 +212,7 @@ def generate(
         print()
         return
     results = loaded.predict_each("generate", data, **reading, **output, **decoding)
-    for row, fields in enumerate(map(fields_of, results)):
-        if as_json:
-            print(show.json_line(fields))
-        elif "output" not in output:
-            if echo:
-                typer.secho(data[row], bold=True, nl="next_tokens" in fields)
-            print(show.result("generate", fields))
+    _print(results, "generate", as_json, output, data if echo else ())
 
 
 def _converse(model: Any, options: dict[str, Any]) -> None:

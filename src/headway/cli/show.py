@@ -1,6 +1,8 @@
 """Results, scores and data checks, for people to read."""
 
 import json
+import os
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +12,11 @@ _HIDDEN = {code: repr(chr(code))[1:-1] for code in [*range(32), *range(127, 160)
 def visible(text: str) -> str:
     """On one line, and unable to steer the terminal."""
     return text.translate(_HIDDEN)
+
+
+def discard_output() -> None:
+    """Once standard output has failed, so that nothing fails on it again."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def table(rows: list[list[Any]]) -> Iterator[str]:

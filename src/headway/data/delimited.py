@@ -4,7 +4,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
 
 from headway.data.cells import MAX_CELL, Table
@@ -14,6 +14,7 @@ from headway.errors import DataError
 _SEPARATORS = "\t,;|"
 _SAMPLE = 8_000  # characters; detection is slow
 _ENDING = re.compile(r"\r\n?|\n")
+_ESCAPE = re.compile(r"""\\([\\"\t,;|\n])?""")
 _NO_SEPARATOR = "\x1f"  # for a single column
 
 
@@ -172,7 +173,10 @@ def _parse(
     done, reread = 0, 0
     while done < stop:
         start, unclosed = done, False
-        reader = csv.reader(map(lines.__getitem__, range(done, len(lines))), strict=True, **dialect)
+        rest: Iterator[str] = map(lines.__getitem__, range(done, len(lines)))
+        if "escapechar" in dialect:  # csv would also drop the backslashes of C:\new
+            rest = (_ESCAPE.sub(lambda x: x[0] if x[1] else "\\\\", line) for line in rest)
+        reader = csv.reader(rest, strict=True, **dialect)
         try:
             for row in reader:
                 end = start + reader.line_num
@@ -210,9 +214,14 @@ def _cells(line: str, separator: str) -> list[tuple[int, str]]:
 
 
 def _are_rows(lines: list[str], separator: str, width: int, seen: set[tuple[int, str]]) -> bool:
-    """Whether two stray quotes have made one field of whole rows, each with its label."""
+    """Whether two stray quotes have made one field of whole rows, each with its label or number."""
     lines = [line for line in lines if line.strip()]
     if width < 2 or any(line.count(separator) < width - 1 for line in lines):
         return False
+    firsts = [line.partition(separator)[0] for line in lines]
+    if all(x.isdecimal() and len(x) < 19 for x in firsts) and all(
+        int(a) + 1 == int(b) for a, b in pairwise(firsts)
+    ):
+        return True
     ends = [{end for end, _ in seen.intersection(_cells(line, separator))} for line in lines]
     return bool(set.intersection(*ends))

@@ -93,12 +93,28 @@ def read_to_tag(data: Data, options: DataOptions, like: dict[str, Any]) -> Input
     table = read_table(data, options, remembered(like), exact=True)
     raw = like if (like.get("columns") or {}).get("text") != ["tokens"] else {}
     inputs = inputs_of(table, options, single(raw), ["text", "tokens", "words"])
+    if not (options.text or options.format == "text") and _has_a_word_a_row(inputs):
+        raise DataError(
+            f"{table.name} has a row for each word, and a word cannot be tagged without its "
+            "sentence. Join them, or if they have tags use `headway eval tag` with --output. "
+            f"To tag each row alone, pass {'--format text' if table.is_plain else '--text'}."
+        )
     for index in Finder(table, None).named(*inputs.columns["text"][:1]):
         if name_key(table.header[index]) in ("tokens", "words"):
             for row, cell in enumerate(table.structures(index)):
                 if isinstance(cell, list):
                     inputs.texts[row] = " ".join(map(cell_text, cell))
     return inputs
+
+
+def _has_a_word_a_row(inputs: Inputs) -> bool:
+    """As in CoNLL, or a table that numbers its sentences or tags its words."""
+    table, rows = inputs.table, [text.split() for text in inputs.texts[:1000]]
+    if table.is_plain:
+        return _holds_single_tags([row[-1] if row[1:] else "?" for row in rows if row])
+    keys = set(map(name_key, table.header))
+    is_word = name_key(inputs.columns["text"][0]) in ("word", "token")
+    return is_word and not keys.isdisjoint([*_SENTENCES, *_TARGETS])
 
 
 def _read(data: Data, options: LabelOptions, like: dict[str, Any]) -> tuple[Table, int | None]:

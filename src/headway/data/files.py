@@ -77,6 +77,8 @@ class Source:
         self._held: bytes | None = None
         with self._explaining_failure():
             self.is_pipe = name == "-" or self.path.is_fifo()
+            if name == "-" and sys.stdin is None:
+                raise OSError("it is closed")
             if self.is_pipe:
                 with nullcontext(sys.stdin.buffer) if name == "-" else self.path.open("rb") as pipe:
                     self._hold(pipe)

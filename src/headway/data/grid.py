@@ -1,9 +1,10 @@
 """Finding the table in the bare rows of a CSV file or a sheet: its title, header and width."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, pairwise
 from statistics import median, mode
 from typing import Any
 
@@ -12,6 +13,7 @@ from headway.data.columns import name_key
 
 TITLE_ROWS = 20  # the most that may stand above the header
 _SAMPLE = 1000  # rows
+_CAPTION = re.compile(r":$|\b(19|20)\d\d\b")
 
 
 def from_grid(
@@ -32,20 +34,23 @@ def from_grid(
     sample = [[cell_text(cell).strip() for cell in rows[i]] for i in places]
     width = mode(map(len, reversed(sample)))
     top, notes = None, []
-    if guessed := names is not None and (top := _named_header(sample, names)) is None:
-        top = _likely_header(sample)
+    title = 0 if names is None else _wide_title(sample, places, names)
+    if guessed := names is not None and (top := _named_header(sample[title:], names)) is None:
+        top = _likely_header(sample[title:])
         notes.append(
             "No header was found, so the first row is data. Name a column in --text if it is not."
             if top is None
-            else f"Row {places[top] + 1} was taken for the header. If it is data, pass --no-header."
+            else f"Row {places[title + top] + 1} was taken for the header. "
+            "If it is data, pass --no-header."
         )
     if top is None:
         header, start = [str(n + 1) for n in range(width)], places[0]
     else:
+        top += title
         header, start = sample[top], places[top] + 1
         if top:
-            title = shown(next(filter(None, sample[0])))
-            notes.append(f"Skipped the title above the header in row {start}: {title}")
+            words = shown(next(filter(None, sample[0])))
+            notes.append(f"Skipped the title above the header in row {start}: {words}")
         body = sample[top + 1 :]
         if body and all(len(row) == len(header) + 1 and row[0].isdecimal() for row in body):
             header = ["", *header]  # R gives its row numbers no heading
@@ -105,6 +110,23 @@ def _filled(row: Sequence[str]) -> int:
 
 def _column(rows: list[list[str]], index: int) -> list[str]:
     return [row[index].casefold() for row in rows if index < len(row) and row[index]]
+
+
+def _wide_title(sample: list[list[str]], places: list[int], names: Collection[str]) -> int:
+    """How many rows stand above the header, if they could pass for it: "Source:, Survey 2024"."""
+    known = [sum(has_name([cell], names) for cell in row) for row in sample[:TITLE_ROWS]]
+    gaps = [below - above > 1 for above, below in pairwise(places[: TITLE_ROWS + 5])]
+    for top in range(1, min(len(known), len(sample) - 1)):
+        if max(known[:top]) > 1:
+            break
+        apart = gaps[top - 1] and not any(gaps[top : top + 4])  # some files double every line end
+        captions = all(any(map(_CAPTION.search, row)) for row in sample[:top])
+        is_title = captions or (apart and top == 1 and any(" " in cell for cell in sample[0]))
+        if (known[top] > 1 or is_title) and _named_header(sample[top:], names) == 0:
+            return top
+        if captions and apart and _likely_header(sample[top:]) == 0:
+            return top
+    return 0
 
 
 def _named_header(sample: list[list[str]], names: Collection[str]) -> int | None:

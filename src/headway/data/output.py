@@ -10,7 +10,7 @@ import pickle
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from decimal import Decimal
 from functools import partial
 from itertools import chain, islice
@@ -47,13 +47,22 @@ def check_output(options: OutputOptions, inputs: Iterable[Any] = ()) -> None:
         )
     if not os.access(path.parent, os.W_OK | os.X_OK) or not path.parent.is_dir() or path.is_dir():
         raise OptionError(f"Cannot write {path}. Choose a file in a folder that you can write to.")
-    if not path.exists():
-        return
-    files = (as_path(each) for each in inputs if isinstance(each, str | os.PathLike))
-    if any(each.exists() and each.samefile(path) for each in files):
-        raise OptionError(f"{path} is the input, which would be lost. Choose another --output.")
-    if not options.overwrite:
+    check_not_read(path, inputs, "--output")
+    if path.exists() and not options.overwrite:
         raise OptionError(f"{path} exists. Pass --overwrite, or choose another --output.")
+
+
+def check_not_read(path: Path, inputs: Iterable[Any], option: str) -> None:
+    """The inputs may be files, folders of them, or standard input."""
+    for each in (x for x in inputs if isinstance(x, str | os.PathLike) and path.exists()):
+        with suppress(OSError):  # one that is missing is reported when it is read
+            read = os.fstat(0) if each == "-" else as_path(each).stat()
+            places = path, *path.resolve().parents
+            if any(os.path.samestat(read, place.stat()) for place in places):
+                raise OptionError(
+                    f"{path} is the input or a part of it, which would be lost. "
+                    f"Choose another {option}."
+                )
 
 
 class TableWriter:

@@ -16,7 +16,7 @@ from headway.data.grid import has_name
 from headway.errors import DataError, OptionError
 from headway.options import Data, DataOptions, as_path
 
-__all__ = ["FORMATS", "InParts", "Table", "format_of", "is_table", "read_table"]
+__all__ = ["FORMATS", "InParts", "Table", "format_of", "is_headed", "is_table", "read_table"]
 
 FORMATS = {f".{name}": name for name in ("csv", "tsv", "json", "jsonl", "parquet", "xlsx")}
 _ALSO_READ = {".ndjson": "jsonl", ".tab": "tsv", ".xlsm": "xlsx", ".xls": "xlsx", ".ods": "xlsx"}
@@ -121,12 +121,20 @@ def _read_text(file: TextFile, unit: str, exact: bool, size: int | None) -> Iter
         yield Table(file.name, ["text"], list(zip(texts)), numbers, notes=notes, is_plain=True)
 
 
+def is_headed(data: Data, options: DataOptions) -> bool:
+    """Of a file that passes for plain text. A pipe is not looked into, as that would use it."""
+    is_file = isinstance(data, str | os.PathLike) and os.path.isfile(as_path(data))  # noqa: PTH113
+    return is_file and _has_heading(TextFile(Source(as_path(data)), options.encoding), [], options)
+
+
 def _has_heading(file: TextFile, names: list[str], options: DataOptions) -> bool:
-    """Whether what passes for plain text, such as a pipe, begins with the text column's name."""
+    """Whether what passes for plain text begins with the text column's name, or two usual ones."""
     with file.open() as lines:
         cells = re.split(r"[,;\t](?! )", lines.readline(10_000))
     wanted = {"text", *(name_key(name) for name in names if name and not name.isdecimal())}
-    return not (options.format or options.unit) and len(cells) > 1 and has_name(cells, wanted)
+    usual = sum(has_name([cell], KNOWN_NAMES) for cell in cells)
+    named = usual > 1 or (len(cells) > 1 and has_name(cells, wanted))
+    return named and not (options.format or options.unit)
 
 
 def _read_file(

@@ -83,6 +83,7 @@ class Engine(Weights):
                 recording = Tape(self.panels_of, self.attention_kind)
                 with kernels.using(recording), fixed_weights(recording):
                     self._programs[key] = Program(recording, record(recording))
+                recording.steps.clear()  # they point back to it, and it would keep us alive
             return self._programs[key]
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, outputs: slice | None) -> Any:

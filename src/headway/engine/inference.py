@@ -5,7 +5,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -21,7 +21,8 @@ from headway.kernels import plain
 from headway.kernels.cached import is_compiled, mark_compiled
 from headway.kernels.products import OneDNNWeights, Weights, casting, fixed_weights
 from headway.nn import Cache, Packed, Transformer
-from headway.runtime import Runtime, has_bf16, memory_bytes
+from headway.nn.modes import evaluating
+from headway.runtime import Runtime, deferring_ctrl_c, has_bf16, memory_bytes
 
 if TYPE_CHECKING:
     from headway.engine.engine import Engine
@@ -76,9 +77,13 @@ def release(network: Transformer) -> None:
 def new_engine(config: Config, arithmetic: str, runtime: Runtime) -> "Engine | None":
     if not is_compiled("inference"):
         runtime.note("Compiling the CPU kernels. This takes some seconds, and is done only once.")
-    from headway.engine.engine import Engine
+    with deferring_ctrl_c() as ctrl_c:  # Numba would swallow it, or be left half imported
+        from headway.engine.engine import Engine
 
-    return Engine(config, arithmetic) if _is_sound(arithmetic) else None
+        sound = _is_sound(arithmetic)
+    if ctrl_c.is_set():
+        raise KeyboardInterrupt
+    return Engine(config, arithmetic) if sound else None
 
 
 @cache
@@ -185,7 +190,7 @@ class Inference:
         with (
             torch.no_grad(),
             self.runtime.active(),
-            self.network.evaluating(),
+            nullcontext() if self._kept else evaluating(self.network),
             casting(self.runtime.device.type, self._bf16),
             kernels.tuned(self._tuned),
             fixed_weights(self._weights),

@@ -45,11 +45,12 @@ class Page:
     __slots__ = "address", "pool"
 
     def __init__(self, pool: Pool) -> None:
-        self.pool = pool
         self.address = pool.free.pop() if pool.free else pool.store.take(pool.page_bytes)
+        self.pool = pool
 
     def __del__(self) -> None:
-        self.pool.free.append(self.address)
+        if hasattr(self, "pool"):  # Ctrl-C may have come first
+            self.pool.free.append(self.address)
 
 
 @dataclass(eq=False, slots=True)

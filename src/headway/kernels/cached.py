@@ -16,6 +16,8 @@ def _marks(name: str) -> list[Path]:
     key = zlib.crc32(repr([SOURCES, sys.prefix, sys.version, _HERE, numba]).encode())
     users = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "numba")  # noqa: PTH111
     folders = [Path(numba[0])] if numba[0] else [_HERE / "__pycache__", users]
+    # Numba does not even read a cache that it cannot write to.
+    folders = [x for x in folders if os.access(x, os.W_OK) or not x.exists()]
     return [folder / f"{name}-{key:08x}.compiled" for folder in folders]
 
 

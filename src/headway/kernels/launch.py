@@ -1,18 +1,33 @@
 """Calling a Numba kernel on tensors."""
 
+import os
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numba
 import torch
 from torch import Tensor
 
+from headway.errors import HeadwayError
 from headway.kernels.simd import Matrix
 
 _NOTHING = Matrix(0, 0, 0)
 _one_at_a_time = threading.Lock()  # Numba's portable thread pool aborts on concurrent calls
 _of_this_thread = threading.local()
+_has_lost_its_threads = False
+
+
+def _after_fork() -> None:
+    global _one_at_a_time, _has_lost_its_threads
+    _one_at_a_time = threading.Lock()
+    with suppress(ValueError):  # Numba has not started any
+        _has_lost_its_threads = numba.threading_layer() == "omp"
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def launch(kernel: Callable[..., None], *arguments: Any) -> None:
@@ -23,6 +38,11 @@ def launch(kernel: Callable[..., None], *arguments: Any) -> None:
 
 def start(kernel: Callable[..., None], *arguments: Any) -> None:
     """On torch's number of threads."""
+    if _has_lost_its_threads:  # Numba would kill the process, and a pool would wait for ever
+        raise HeadwayError(
+            "OpenMP's threads do not survive a fork. Start processes with "
+            'multiprocessing.get_context("spawn"), or pass all the texts in one list.'
+        )
     threads = torch.get_num_threads()
     with _one_at_a_time:
         if getattr(_of_this_thread, "threads", None) != threads:

@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from pickle import UnpicklingError
 from typing import Any, NamedTuple
 
 from llvmlite import binding, ir
@@ -266,10 +267,16 @@ def routine(function: Callable[..., None]) -> Any:
     return compiled
 
 
-def _load_alone(cache: Any, signature: Any, context: Any) -> Any:
-    """Half a second sooner than Numba, which first imports all that it could compile."""
-    rtsys.initialize(context)
-    return cache._load_overload(signature, context)
+def _load(cache: Any, signature: Any, context: Any) -> Any:
+    """None, if the kernel must be compiled."""
+    try:
+        if version_info.short != (0, 68):  # known to need none of its compiler, to load a kernel
+            return type(cache).load_overload(cache, signature, context)
+        rtsys.initialize(context)  # half a second sooner than importing all that Numba can compile
+        return cache._load_overload(signature, context)
+    except (UnpicklingError, EOFError):  # a file was cut short
+        cache.flush()
+        return None
 
 
 def kernel(function: Callable[..., None]) -> Any:
@@ -279,8 +286,7 @@ def kernel(function: Callable[..., None]) -> Any:
         compiled.enable_caching()
         # Numba would notice a change to the kernel's own file, but not to what it calls.
         compiled._cache._cache_file._source_stamp = SOURCES
-        if version_info.short == (0, 68):  # known to need none of its compiler, to load a kernel
-            compiled._cache.load_overload = partial(_load_alone, compiled._cache)
+        compiled._cache.load_overload = partial(_load, compiled._cache)
     return compiled
 
 

@@ -1,7 +1,5 @@
 """The whole model: figure 1 of the paper."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -122,17 +120,6 @@ class Transformer(nn.Module):
         if mask is not None and mask.dim() == 2:
             labels = labels.masked_fill(mask == 0, IGNORE)
         return Output(logits, nn.functional.cross_entropy(logits.flatten(0, -2), labels.flatten()))
-
-    @contextmanager
-    def evaluating(self) -> Iterator[None]:
-        """No dropout in this block, and afterwards the mode that was in force."""
-        if training := self.training:
-            self.eval()
-        try:
-            yield
-        finally:
-            if training:
-                self.train()
 
     def zero_outputs(self) -> None:
         """Start every layer as the identity and every token as equally likely.

@@ -71,6 +71,7 @@ class Plan:
     generation: dict[str, Any]  # default decoding settings
     base: str | None = None  # where the pretrained model is; this may be a private path
     info: dict[str, Any] = field(default_factory=dict)  # further entries of headway.json
+    rows: float = 0  # to train on, with any that were not loaded; 0 if the run need not say
 
 
 class Source(Protocol):
@@ -168,6 +169,12 @@ class Trainable(Task):
     def examples(self, folder: Path, split: str, plan: Plan) -> Any:
         """A split that `prepare` encoded, if there is one. For training, it is `Examples`."""
 
+    def splits(self, folder: Path, plan: Plan) -> dict[str, Any]:
+        found = {name: self.examples(folder, name, plan) for name in ("train", "valid", "test")}
+        if not found["train"]:
+            raise FileNotFoundError("its training data is missing")
+        return {name: examples for name, examples in found.items() if examples}
+
     def start(self, plan: Plan, train: Any, runtime: Runtime, resuming: bool) -> Bundle:
         """The model that training starts from."""
         return starting_bundle(plan, runtime)[0]
@@ -193,6 +200,10 @@ class Trainable(Task):
     def closing_work(self, split: str, examples: Any) -> float:
         """After the last step, as a number of tokens to score."""
         return examples.tokens
+
+    def closing_tokens(self, splits: dict[str, Any]) -> float:
+        """So many could be trained on meanwhile, as scoring one is about half the work."""
+        return 0.6 * sum(self.closing_work(*each) for each in splits.items() if each[0] != "train")
 
     @abstractmethod
     def conclude(self, bundle: Bundle, splits: dict[str, Any], runtime: Runtime) -> Findings:

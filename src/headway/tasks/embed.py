@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from headway.checkpoint.folder import Bundle
 from headway.config import Config
 from headway.data.documents import Documents
-from headway.data.inputs import Inputs
+from headway.data.inputs import Inputs, blank_faults
 from headway.data.labelled import Labelled, read_labelled
 from headway.engine import Inference
 from headway.errors import DataError, ModelError
@@ -71,11 +71,12 @@ class Embed(Task):
     ) -> Iterator[Any]:
         if inputs.pairs:
             raise DataError("embed takes one text a row. To join columns, pass --text for each.")
-        texts = [inputs.texts[row] for row in inputs.usable(inputs.faults)]
+        faults = blank_faults(inputs.texts, None) | inputs.faults
+        texts = [inputs.texts[row] for row in inputs.usable(faults)]
         found = (
             row for part in self._vectors(bundle, texts, usage, runtime) for row in part.tolist()
         )
-        return around_faults(len(inputs.texts), inputs.faults, map(Embedding, found))
+        return around_faults(len(inputs.texts), faults, map(Embedding, found))
 
     def evaluate(
         self,

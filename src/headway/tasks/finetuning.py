@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
@@ -36,11 +36,13 @@ class Start:
     info: dict[str, Any] = field(default_factory=dict)  # for headway.json
     generation: dict[str, Any] = field(default_factory=dict)
 
-    def plan(self, recipe: Recipe, summary: dict[str, Any]) -> Plan:
+    def plan(self, recipe: Recipe, summary: dict[str, Any], rows: float) -> Plan:
         info = {"window": self.window} | self.info
         info |= {"base": self.stored.name} if self.stored else {}
         location = self.stored.location if self.stored else None
-        return Plan(self.config, self.tokenizer, recipe, summary, self.generation, location, info)
+        return Plan(
+            self.config, self.tokenizer, recipe, summary, self.generation, location, info, rows
+        )
 
 
 def open_base(
@@ -107,11 +109,23 @@ def worth_reading(rows: int, options: TrainOptions, affordable: float) -> np.nda
     return np.random.default_rng(options.seed or 0).choice(rows, int(count), replace=False)
 
 
-def note_coverage(recipe: Recipe, rows: float, options: TrainOptions, runtime: Runtime) -> None:
-    seen = recipe.expected_steps * recipe.batch_size / rows
-    if seen < 0.9 and not (options.steps or options.epochs):
+def leaving_time(plan: Plan, train: Sized, closing_tokens: float, operations_left: float) -> Plan:
+    """With only the steps that fit before the closing scores, whose cost depends on the plan."""
+    recipe = plan.recipe
+    a_step = recipe.expected_operations / recipe.expected_steps
+    fitting = operations_left * gain_of_width(plan.config.d_model) / a_step
+    fitting -= closing_tokens / (recipe.batch_size * train.tokens / len(train))
+    steps = math.ceil(np.clip(fitting, 1, recipe.expected_steps))
+    recipe = replace(recipe, expected_steps=steps, expected_operations=steps * a_step)
+    return replace(plan, recipe=recipe)
+
+
+def note_coverage(plan: Plan, options: TrainOptions, runtime: Runtime) -> None:
+    seen = plan.recipe.expected_steps * plan.recipe.batch_size
+    if seen < 0.9 * plan.rows and not (options.steps or options.epochs):
         runtime.note(
-            f"The budget covers about {seen:.1%} of the rows. --epochs 1 trains on them all."
+            f"The budget covers about {seen / plan.rows:.1%} of the rows. "
+            "--epochs 1 trains on them all."
         )
 
 

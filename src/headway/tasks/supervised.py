@@ -111,8 +111,8 @@ class Supervised(Trainable):
             write_json(folder / name, list(compact(held)))
         valid = Held(splits["valid"]) if "valid" in splits else None
         recipe = self.recipe(options, start, train, valid, operations_left())
-        finetuning.note_coverage(recipe, len(train) * len(whole) / len(examples), options, runtime)
-        return start.plan(recipe, data.summary | {"split": counts})
+        rows = len(train) * len(whole) / len(examples)
+        return start.plan(recipe, data.summary | {"split": counts}, rows)
 
     def examples(self, folder: Path, split: str, plan: Plan) -> Any:
         if split == "train":

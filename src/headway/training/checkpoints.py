@@ -116,7 +116,8 @@ class Checkpoint:
             config, recipe = Config(**run["config"]), Recipe(**run["recipe"])
             plan = Plan(config, tokenizer, recipe, run["data"], run["generation"])
             plan = replace(plan, base=run.get("base"), info=run.get("info", {}))
-            return plan, run["request"], run["overwrite"]
+            asked = {key: run["request"][key] for key in ("task", "sha256", "options")}
+            return plan, run["request"] | asked, run["overwrite"]
 
     def save_state(self, tensors: dict[str, Tensor], numbers: dict[str, Any]) -> None:
         metadata = {"state": json.dumps(numbers)}

@@ -41,11 +41,7 @@ class Fitting:
         """The runtime is that of the place where the model ends up."""
         runtime, plan, recipe = self.runtime, self.plan, self.plan.recipe
         with self.checkpoint.reading():
-            splits = {
-                split: examples
-                for split in ("train", "valid", "test")
-                if (examples := self.learner.examples(self.checkpoint.data, split, plan))
-            }
+            splits = self.learner.splits(self.checkpoint.data, plan)
         if not runtime.quiet:
             self._announce(plan, len(splits["train"]))
         plan = replace(plan, config=replace(plan.config, dropout=recipe.dropout))

@@ -2,11 +2,8 @@
 
 import copy
 import math
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -16,7 +13,8 @@ from torch import Tensor
 from headway.data.batches import Examples
 from headway.errors import ModelError
 from headway.nn import Transformer
-from headway.runtime import Runtime
+from headway.nn.modes import evaluating
+from headway.runtime import Runtime, deferring_ctrl_c
 from headway.tasks.base import Recipe, Scores, Trainable
 from headway.training.checkpoints import Checkpoint
 from headway.training.optimizers import Optimizer
@@ -94,13 +92,13 @@ class Trainer:
 
     def _steps(self, save_every: int | None, display: Progress) -> str:
         state, recipe = self.state, self.recipe
-        scored = sum(self.task.closing_work(*x) for x in self.splits.items() if x[0] != "train")
+        closing = self.task.closing_tokens(self.splits)
         weights = sum(weight.numel() for weight in self.network.parameters())
-        pace = Pace(self.clock, recipe.steps, state.progress, scored, weights)
+        pace = Pace(self.clock, recipe.steps, state.progress, closing, weights)
         # Having freed one large block, glibc reuses smaller ones rather than mapping each anew.
         torch.empty(31 << 20, dtype=torch.uint8)
         saved_at = time.monotonic()
-        with _deferring_ctrl_c() as ctrl_c:
+        with deferring_ctrl_c() as ctrl_c:
             while state.progress < 1:
                 loss, tokens = self.step(learning_rate(recipe, state.step, state.progress))
                 if self._diverged(loss):
@@ -151,7 +149,7 @@ class Trainer:
     def validate(self) -> Scores:
         state, metric = self.state, self.recipe.best_by
         self.spread.fill(self.scored, self.result)
-        with self.scored.evaluating():
+        with evaluating(self.scored):
             own = self.task.score(self.scored, self.splits["valid"], self.scoring)
         self.spread.empty(self.scored)
         scores = self.team.by_first(lambda: own)  # other machines may round otherwise
@@ -244,23 +242,3 @@ class Trainer:
         with self.checkpoint.reading():
             self.spread.hand_out(tensors, self._tensors())
         self.clock.started -= self.state.seconds
-
-
-@contextmanager
-def _deferring_ctrl_c() -> Iterator[threading.Event]:
-    """The first Ctrl-C sets the event, so that the step can finish. A second one interrupts."""
-    pressed = threading.Event()
-    if threading.current_thread() is not threading.main_thread():
-        yield pressed
-        return
-
-    def note_press(*details: Any) -> None:
-        if pressed.is_set():
-            raise KeyboardInterrupt
-        pressed.set()
-
-    before = signal.signal(signal.SIGINT, note_press)
-    try:
-        yield pressed
-    finally:
-        signal.signal(signal.SIGINT, before)

@@ -91,6 +91,8 @@ def _is_path(name: str | int | None) -> bool:
 
 def changes(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
     """Where a request to resume departs from the saved one."""
+    if saved["task"] != now["task"]:
+        return [f"the task (was {saved['task']})"]
     found = [
         f"the {split} data"
         for split, digest in now["sha256"].items()

@@ -22,6 +22,7 @@ from headway.checkpoint.stored import Stored
 from headway.errors import ModelError, OptionError, TrainingFailed
 from headway.options import Data, TrainOptions, as_path
 from headway.runtime import Runtime, device_for
+from headway.tasks import finetuning
 from headway.tasks.base import Plan, Source, Trainable
 from headway.tasks.findings import Findings
 from headway.team import Team, join
@@ -102,7 +103,7 @@ class Run:
 
     def _begin(self, held: ExitStack) -> _Briefing:
         held.enter_context(self.checkpoint.locked())
-        if self.options.resume and self.checkpoint.has_run:
+        if self.options.resume and (self.checkpoint.has_run or self.checkpoint.has_state):
             self.plan = self._resume()
         elif self.options.resume and self._has_finished():
             self.runtime.note(f"{self.out} has already finished training.")
@@ -148,12 +149,19 @@ class Run:
         if options.minutes:
             tuned = runtime.has_time_to_tune(self.clock.left)
             rate = runtime.training_rate(tuned)
+
+        def operations_left() -> float:
+            return rate * max(self.clock.left, 0.1)
+
         with checkpoint.new_data() as folder:
-            plan = self.learner.prepare(
-                self.sources, options, folder, lambda: rate * max(self.clock.left, 0.1), runtime
-            )
+            plan = self.learner.prepare(self.sources, options, folder, operations_left, runtime)
         if plan.base is None and (options.freeze or options.lora):
             raise OptionError("--freeze and --lora keep pretrained weights. Pass a --base.")
+        if plan.base and options.minutes:
+            splits = self.learner.splits(checkpoint.data, plan)
+            closing = self.learner.closing_tokens(splits)
+            plan = finetuning.leaving_time(plan, splits["train"], closing, operations_left())
+        finetuning.note_coverage(plan, options, runtime)
         # A budget in steps must give the same weights whether or not kernels are compiled yet.
         tuned &= runtime.repays_tuning(plan.recipe.expected_operations, bool(options.minutes))
         plan = replace(plan, recipe=replace(plan.recipe, tuned_kernels=tuned))

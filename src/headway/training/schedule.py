@@ -33,11 +33,11 @@ class Pace:
     """Progress by steps or by the clock, whichever is further, leaving time to score and save."""
 
     def __init__(
-        self, clock: Clock, steps: int, progress: float, scored: float, weights: int
+        self, clock: Clock, steps: int, progress: float, closing_tokens: float, weights: int
     ) -> None:
         self.clock, self.steps = clock, steps
         self.progress = self.progress_at_start = progress
-        self.closing_tokens = 0.6 * scored  # scoring a token is about half the work of training
+        self.closing_tokens = closing_tokens
         self.closing_seconds = 0.45 + 5e-8 * weights  # to save, and for Python to exit
         self.began, self.tokens = time.monotonic(), -1
         self.rate = self.left = 0.0  # tokens a second, and seconds

@@ -98,9 +98,8 @@ class Classify(Trainable):
             options, start, train, splits.get("valid"), operations_left(), best_by
         )
         _describe(data, counts, train, start.window, options, runtime)
-        finetuning.note_coverage(recipe, counts["train"], options, runtime)
         start = replace(start, info={"labels": data.labels or ["value"]})
-        return start.plan(recipe, data.summary | {"split": counts})
+        return start.plan(recipe, data.summary | {"split": counts}, counts["train"])
 
     def examples(self, folder: Path, split: str, plan: Plan) -> Examples | None:
         examples = Examples.load(folder / split) if (folder / split).exists() else None

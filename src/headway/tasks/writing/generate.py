@@ -89,9 +89,9 @@ class Generate(Generating):
             _describe(source, reading, corpora, options, runtime)
             splits = windows_of(start.window)
             recipe = finetuning.plan_recipe(options, start, *splits, operations_left(), "loss")
-            finetuning.note_coverage(recipe, len(splits[0]) / reading.share, options, runtime)
+            rows = len(splits[0]) / reading.share
             generation = start.generation | _decoding(source, start.window)
-            return replace(start, generation=generation).plan(recipe, summary)
+            return replace(start, generation=generation).plan(recipe, summary, rows)
         if options.epochs:  # they count passes over all the text, not over the share that was read
             options = replace(options, epochs=options.epochs / reading.share)
         config, budget = sizing.plan_model(

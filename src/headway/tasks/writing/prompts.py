@@ -10,9 +10,9 @@ from headway.checkpoint.folder import Bundle
 from headway.config import Config
 from headway.data.columns import Finder, remembered
 from headway.data.dataset import Dataset, read_with_target
-from headway.data.inputs import Inputs, inputs_of, or_as_plain_text, single
+from headway.data.inputs import Inputs, blank_faults, inputs_of, or_as_plain_text, single
 from headway.data.parallel import CHATS, KNOWN_TO_GENERATE, holds_chats, read_prompts
-from headway.data.table import is_table, read_table
+from headway.data.table import is_headed, is_table, read_table
 from headway.data.text import Text, checked_texts
 from headway.decoding.generation import Generation, Generator, check_can_generate
 from headway.decoding.loop import MAX_ROWS
@@ -36,7 +36,7 @@ class Generating(Trainable):
         self, data: Data, options: LabelOptions, like: dict[str, Any] | None = None
     ) -> Text | Dataset:
         data, like, table = list(data) if isinstance(data, Iterator) else data, like or {}, None
-        if options.target is not None or is_table(data, options):
+        if options.target is not None or is_table(data, options) or is_headed(data, options):
             with or_as_plain_text(data):
                 table, target, aligned = read_with_target(data, options, like, KNOWN_TO_GENERATE)
             if rows := read_prompts(table, target, aligned, options, like):
@@ -53,7 +53,10 @@ class Generating(Trainable):
         finder = Finder(table, None)
         column = finder.given(options.text or [], "--text") or finder.named(*CHATS)
         if not column or not holds_chats(table, column[0]):
-            return inputs_of(table, options, single(like), ["text", "prompt"])
+            inputs = inputs_of(table, options, single(like), ["text", "prompt"])
+            if not isinstance(data, list | tuple):  # a typed "" asks for text from the start
+                inputs.faults = blank_faults(inputs.texts, None) | inputs.faults
+            return inputs
         chats, faults = table.structures(column[0]), dict(table.faults)
         for row, cell in enumerate(chats):
             try:
