@@ -152,16 +152,34 @@ def test_pages_agree_with_the_plain_cache_as_rows_join_leave_and_branch(network,
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5, 16])
-def test_the_number_of_threads_changes_nothing(threads):
-    config = Config(d_model=64, num_heads=2, d_ff=96, vocab_size=101, decoder_layers=2)
-    network, tokens, before = Transformer(config), random_tokens([300]), torch.get_num_threads()
+@pytest.mark.parametrize("counts", [[300], [3, 200, 1, 40, 90, 170], [1, 400], [20] * 40])
+@pytest.mark.parametrize("layers", [(2, 0), (0, 2), (1, 1)])
+def test_the_number_of_threads_changes_nothing(threads, counts, layers):
+    def results():
+        return network(tokens, source=source).logits, network.pooled(tokens)
+
+    depths = dict(zip(["encoder_layers", "decoder_layers"], layers, strict=True))
+    config = Config(d_model=64, num_heads=2, d_ff=96, vocab_size=101, pooling="last", **depths)
+    network, tokens, before = Transformer(config), random_tokens(counts), torch.get_num_threads()
+    source = random_tokens([n // 2 + 9 for n in reversed(counts)]) if all(layers) else None
     with fixed_weights(Engine(config, "int8")):
-        expected = network(tokens).logits
+        expected = results()
         torch.set_num_threads(threads)
         try:
-            assert torch.equal(network(tokens).logits, expected)
+            assert all(map(torch.equal, results(), expected))
         finally:
             torch.set_num_threads(before)
+
+
+def test_the_gelu_of_rounded_products_is_near_the_true_one():
+    x = torch.cat([torch.linspace(-8, 8, 1021), torch.tensor([-1e4, 1e4, 0])])
+    config = Config(d_model=32, num_heads=1, d_ff=len(x))
+    weight, engine = torch.zeros(len(x), 32), Engine(config, "int8")
+    program = engine._program(
+        "gelu", lambda t: t.activate(t.linear(t.given("x"), weight, x, None), "gelu", False)
+    )
+    found = program.run({"x": (weight.data_ptr(), 128)}, [[0, 0, 0], [1, 0, 0]])
+    assert_close(found[0], F.gelu(x), atol=2e-4, rtol=1e-5)
 
 
 def test_an_embedding_with_one_huge_value_loses_nothing_to_int8():

@@ -15,9 +15,11 @@ import pytest
 import torch
 from checkpoints import DECODERS, ENCODER_DECODERS, ENCODERS, write_checkpoint
 from conftest import SENTENCES, command, reviews, same_weights
+from safetensors.torch import load_file, save_file
 
 import headway
 from headway import ModelError, OptionError
+from headway.api import load_briefly
 from headway.engine import Inference, inference
 from headway.nn import Packed
 
@@ -84,6 +86,18 @@ def test_validation_during_training_sees_each_steps_weights(prose, as_if_large):
     records = map(json.loads, (model.folder / "metrics.jsonl").read_text().splitlines())
     losses = [x["valid_loss"] for x in records if "valid_loss" in x]
     assert len(losses) == 4 and losses == sorted(set(losses), reverse=True)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "auto", "int8"])
+@pytest.mark.parametrize("family", ["llama", "t5"])
+def test_a_command_reads_bf16_weights_as_python_does(family, precision, tmp_path, as_if_large):
+    folder = write_checkpoint(tmp_path / "m", family)
+    weights = load_file(path := folder / "model.safetensors")
+    save_file({name: x.bfloat16() for name, x in weights.items()}, path)
+    brief = load_briefly(str(folder), "generate", {"precision": precision})
+    expected = headway.load(folder, precision=precision).generate("The name", next_tokens=3)
+    assert brief.generate("The name", next_tokens=3) == expected
+    assert {x.dtype for x in brief._bundle.network.parameters()} == {torch.float32}
 
 
 def test_hooks_are_still_called(classifier, as_if_large):

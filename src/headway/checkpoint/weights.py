@@ -24,7 +24,7 @@ from headway.nn import Transformer
 
 Readers = dict[str, Callable[[], Tensor]]  # by stored name; each is called once at most
 
-# Is given each weight as it was stored, without a copy, and may free it.
+# Is given each weight without a copy, perhaps in bf16. It must free it or leave it in fp32.
 Filled = Callable[[Transformer, Tensor], None]
 
 WEIGHT_FILES = (  # in order of preference
@@ -142,12 +142,11 @@ def fill(
         found = [name for name in names if name not in fresh and not lacking(name)]
         if found:
             stored = take(found[0], weight)
-            layout = torch.contiguous_format
-            weight.data = stored.to(
-                torch.float32, copy=not filled, memory_format=layout
-            ).contiguous()
+            as_is = filled and stored.dtype == torch.bfloat16  # widening takes fresh memory
+            dtype, layout = stored.dtype if as_is else torch.float32, torch.contiguous_format
+            weight.data = stored.to(dtype, copy=not filled, memory_format=layout).contiguous()
             others = (name for name in found[1:] if not lacking(name))
-            if any(not torch.equal(take(name, weight).float(), weight) for name in others):
+            if any(not torch.equal(take(name, weight).float(), weight.float()) for name in others):
                 raise ModelError("its config.json ties weights that differ")
         elif names[0] in optional or names[0] in fresh:
             weight.data = torch.empty_like(weight, memory_format=torch.contiguous_format)

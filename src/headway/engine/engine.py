@@ -14,7 +14,7 @@ from headway.config import Config
 from headway.engine import tape
 from headway.engine.memory import Store
 from headway.engine.pages import Plan, Pool
-from headway.engine.panels import Int8Embedding, Panels, whole_vectors
+from headway.engine.panels import Bf16Embedding, Int8Embedding, Panels, whole_vectors
 from headway.engine.tape import Program, Tape, View
 from headway.kernels import Layout, ranking
 from headway.kernels.paged import PAGE
@@ -27,6 +27,7 @@ from headway.nn.stack import Stack
 
 # In a deep pre-norm encoder, the lower layers' rounding grows until it flips over 1% of labels.
 _TOP_LAYERS_IN_INT8 = 10
+_LEAST_SHARE = 96  # tokens; each share reads all the weights
 
 
 class Engine(Weights):
@@ -67,12 +68,12 @@ class Engine(Weights):
         tables = [x for x in network.stacks if getattr(x.embedding, "weight", None) is weight]
         if multiplies := weight in self._matrices:
             self.panels_of(weight)
-        if tables and self.kind == INT8:
-            embedding: Any = Int8Embedding(weight.detach())
+        if replaced := bool(tables) and (self.kind == INT8 or weight.dtype != torch.float32):
+            embedding: Any = (Int8Embedding if self.kind == INT8 else Bf16Embedding)(weight.data)
             for stack in tables:
                 stack.embedding = embedding
-        if self.kind == INT8 if tables else multiplies:
-            weight.data = placeholder(weight)
+        freed = replaced if tables else multiplies
+        weight.data = placeholder(weight, torch.float32) if freed else weight.data.float()
 
     def pool(self) -> Pool:
         return Pool(self.config, self.attention_kind)
@@ -92,7 +93,7 @@ class Engine(Weights):
         program = self._program(
             (id(weight), first, end), lambda x: x.linear(x.given("x"), weight, bias, outputs)
         )
-        found = program.run({"x": _view(rows)}, [len(rows), 0, 0])
+        found = program.run({"x": _view(rows)}, [[0, 0, 0], [len(rows), 0, 0]])
         found = found[:, first % LANES : first % LANES + end - first]
         return found if x.dim() == 2 else found.unflatten(0, x.shape[:-1])
 
@@ -129,11 +130,24 @@ class Engine(Weights):
             )
 
         program = self._program((id(stack), causal, cache is None, *given), record)
-        return program.run(given, counts, max(plan.longest for plan in plans.values()))
+        bounds = [[0] * 6, *(_cuts(tokens, source) if cache is None else ()), counts]
+        return program.run(given, bounds, max(plan.longest for plan in plans.values()))
 
 
 def _view(x: Tensor) -> View:
     return x.data_ptr(), 4 * x.shape[1]
+
+
+def _cuts(tokens: Packed, source: Packed | None) -> list[list[int]]:
+    """Where each share but the first begins, in each kind of row."""
+    offsets, sequences = tokens.layout.offsets, len(tokens.layout.lengths)
+    shares = min(torch.get_num_threads(), sequences, int(offsets[-1]) // _LEAST_SHARE)
+    if shares < 2:
+        return []
+    middles = offsets[:-1] + tokens.layout.lengths / 2
+    firsts = set(middles.searchsorted(offsets[-1] / shares * np.arange(1, shares)).tolist())
+    read = (source or tokens).layout.offsets
+    return [[offsets[n], read[n], n, n, n, n] for n in sorted(firsts - {0, sequences})]
 
 
 def _plans(tokens: Packed, source: Packed | None, only: Tensor | None) -> dict[int, Plan]:

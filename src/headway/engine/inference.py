@@ -31,7 +31,7 @@ _LARGE = 8e6  # weights in the layers; fewer stay in the CPU's cache, even in fp
 _FEW_ROWS = 128  # below this, converting a weight to bf16 costs more than its product saves
 _SECONDS_TO_LOAD = 0.7  # of Numba and the compiled kernels
 _LONG = 3.0  # seconds, in plain PyTorch
-_VALUES_AT_ONCE = 320 * 768  # of a pass on the engine; its activations stay in the CPU's cache
+_VALUES_AT_ONCE = 320 * 768  # of a thread's share of a pass, which stays in the CPU's cache
 
 
 @dataclass
@@ -62,12 +62,16 @@ def straight_to_engine(
     if not engine and arithmetic == "int8":
         raise OptionError("int8 does not work on this CPU. Leave out --precision.")
     with runtime.active():
-        network = read(engine.take_over if engine else lambda *_: None)
+        network = read(engine.take_over if engine else _widen)
     if engine:
         _kept[network] = _Kept({arithmetic: engine}, only=arithmetic)
         if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
             trim(0)  # glibc would keep the memory that the fp32 weights passed through
     return network
+
+
+def _widen(network: Transformer, weight: torch.Tensor) -> None:
+    weight.data = weight.data.float()
 
 
 def release(network: Transformer) -> None:
@@ -146,7 +150,8 @@ class Inference:
         self._weights = self.engine or (OneDNNWeights() if passes > 4 else Weights())
         self._tuned = kernels.are_tuned() or (not self.engine and runtime.has_time_to_tune(seconds))
         self._replays = bool(self.engine and self.engine.replays)
-        cached = min(max(320, _VALUES_AT_ONCE // config.d_model), runtime.tokens_at_once)
+        cached = max(320, _VALUES_AT_ONCE // config.d_model)
+        cached *= runtime.threads or torch.get_num_threads()
         self.tokens_at_once = cached if self._replays else runtime.tokens_at_once
         self.ranking: Any = self.engine.ranking if self.engine else plain
         self._pool: Any = None

@@ -1,4 +1,4 @@
-"""A matrix laid out for `kernels.matmul`, and an embedding table in int8."""
+"""A matrix laid out for `kernels.matmul`, and embedding tables that take less memory."""
 
 from functools import cache
 
@@ -21,6 +21,10 @@ def whole_vectors(x: Tensor) -> Tensor:
     return F.pad(x, (0, missing)) if (missing := -x.shape[-1] % LANES) else x
 
 
+def _floats(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.float32, device="cpu")
+
+
 @cache
 def _signs(width: int) -> Tensor:
     """Without them, the Hadamard transform would gather a block's mean into one large value."""
@@ -30,21 +34,22 @@ def _signs(width: int) -> Tensor:
 
 class Panels:
     def __init__(self, weight: Tensor, kind: int, store: Store) -> None:
-        weight = whole_vectors(weight)
+        is_ready = weight.dtype == torch.bfloat16 and not weight.shape[1] % LANES
+        weight = weight.detach() if is_ready else whole_vectors(weight)
         self.outputs, self.inputs = weight.shape
         self.kind, self.store = kind, store
         self.centre: Tensor | None = None
         self.factors: Tensor | None = None  # on the inputs; the weights get their inverse
         if kind != FP32:
-            self._balance(weight[:: 1 + len(weight) // _SAMPLE])
+            self._balance(weight[:: 1 + len(weight) // _SAMPLE].float())
         count, padded = -(-self.outputs // LANES), -(-self.inputs // matmul.BLOCK) * matmul.BLOCK
         self.row_bytes, self.size = padded * kind, padded * kind * LANES
-        self.address, self.scales = store.take(count * self.size), weight.new_empty(count, LANES)
+        self.address, self.scales = store.take(count * self.size), _floats(count, LANES)
         threads = torch.get_num_threads()
         launch(
             matmul.pack, weight, None if self.factors is None else 1 / self.factors, self.centre,
             Matrix(self.address, self.size, 4), self.scales, *weight.shape, kind,
-            weight.new_empty(threads, 3 * padded + matmul.HEADER), threads,
+            _floats(threads, 3 * padded + matmul.HEADER), threads,
         )  # fmt: skip
 
     def _balance(self, sample: Tensor) -> None:
@@ -64,13 +69,24 @@ class Panels:
             self.factors = sizes.sqrt() * _signs(self.inputs)
 
 
+class Bf16Embedding(nn.Module):
+    """A table as it was stored, of which only the rows that are used need be read."""
+
+    def __init__(self, table: Tensor) -> None:
+        super().__init__()
+        self._table = table
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return F.embedding(ids, self._table).float()
+
+
 class Int8Embedding(nn.Module):
     """The rows with the highest peaks round worst, so their errors are kept. [CLS] is often one."""
 
     def __init__(self, table: Tensor) -> None:
         super().__init__()
-        whole, scales = torch.empty_like(table, dtype=torch.int8), table.new_empty(len(table), 1)
-        sample = table[:: 1 + len(table) // _SAMPLE]
+        whole, scales = torch.empty_like(table, dtype=torch.int8), _floats(len(table), 1)
+        sample = table[:: 1 + len(table) // _SAMPLE].float()
         sizes = sample.square().mean(0).sqrt_().clamp_(min=1e-12)  # of the columns
         for rows, own, scale in zip(
             *(x.split(_SAMPLE) for x in (table, whole, scales)), strict=True
@@ -78,7 +94,8 @@ class Int8Embedding(nn.Module):
             rows = rows / sizes
             scale.copy_(rows.abs().amax(1, keepdim=True).clamp_(min=1e-30) / 127)
             own.copy_(rows.div_(scale).round_())
-        worst = (scales[:, 0] / table.norm(dim=1).clamp_(min=1e-30)).topk(1 + len(table) // 100)[1]
+        lengths = torch.cat([rows.float().norm(dim=1) for rows in table.split(_SAMPLE)])
+        worst = (scales[:, 0] / lengths.clamp_(min=1e-30)).topk(1 + len(table) // 100)[1]
         errors = F.pad(table[worst] - whole[worst] * scales[worst] * sizes, (0, 0, 1, 0))
         places = worst.new_zeros(len(table)).index_put_((worst,), torch.arange(1, len(errors)))
         self._arrays = [each.numpy() for each in (whole, scales, sizes, errors, places)]
@@ -86,7 +103,9 @@ class Int8Embedding(nn.Module):
     def forward(self, ids: Tensor) -> Tensor:
         rows = ids.numpy()  # for a few tokens, NumPy takes a fraction of the time
         whole, scales, sizes, errors, places = self._arrays
-        found = whole[rows] * scales[rows]
+        found = whole[rows].astype("float32")
+        found *= scales[rows]
         found *= sizes
-        found += errors[places[rows]]
+        mended = (place := places[rows]).nonzero()
+        found[mended] += errors[place[mended]]
         return torch.from_numpy(found)

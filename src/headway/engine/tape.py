@@ -179,27 +179,30 @@ class Program:
             for field, value in step.items():
                 if isinstance(value, Symbol):
                     buffer = value.buffer
-                    key = buffer.name or (slot_of[buffer], 4 * value.first, buffer.row_bytes)
+                    key = buffer.name or (slot_of[buffer], 4 * value.first)
                     value = places.setdefault(key, len(places))
                 elif isinstance(value, Tensor):
                     self._held.append(value.detach().float().contiguous())
                     value = self._held[-1].data_ptr()
                 record[field] = value or 0
-        self._views = [key for key in places if isinstance(key, tuple)]
+        # A row keeps its place whatever the slot holds, as other rows may be at another step.
+        self._views = [(*key, slots[key[0]][1]) for key in places if isinstance(key, tuple)]
         self._widest = int(self.steps["inputs"].max())
         self._d_k = int(self.steps["size"][self.steps["op"] == program.ATTEND].max(initial=0))
 
-    def run(self, given: dict[str, View], counts: list[int], longest: int = 0) -> Tensor:
+    def run(self, given: dict[str, View], bounds: list[list[int]], longest: int = 0) -> Tensor:
+        """`bounds` has, for each kind of row, where every share begins and the last one ends."""
+        counts = bounds[-1]
         result = torch.empty(counts[self.rows], self.width, dtype=torch.float32, device="cpu")
         given["result"] = result.data_ptr(), 4 * self.width
         threads = torch.get_num_threads()
         scratch = aligned(max(paged.scratch_bytes(longest, self._d_k), 4 * self._widest) + 4096)
-        before = program.COUNTERS + threads * scratch
+        before = (len(bounds) - 1) * program.COUNTERS + threads * scratch
         _held, address = workspace(before + sum(map(mul, self._row_bytes, counts)))
         views = [(0, 0), *map(given.__getitem__, self.names)]
         starts = [address + before + sum(map(mul, each, counts)) for each in self._starts]
         views += [(starts[slot] + first, row_bytes) for slot, first, row_bytes in self._views]
-        tables = np.array(views, np.int64), np.array(counts, np.int64)
+        tables = np.array(views, np.int64), np.array(bounds, np.int64)
         start(program.run, self.steps, *tables, address, scratch, threads)
         return result
 

@@ -32,7 +32,7 @@ from headway.kernels.simd import (
     store,
     sum_lanes,
 )
-from headway.kernels.tiles import INT8, LINE, ROWS, mix_lanes, prefetch, store_int8, tile
+from headway.kernels.tiles import FP32, INT8, LINE, ROWS, mix_lanes, prefetch, store_int8, tile
 
 BLOCK = 64  # inputs are padded to a multiple of this
 HEADER = 64  # bytes before a row of x: its scale, its offset and its shift
@@ -129,11 +129,24 @@ def pack(
 
 
 @helper
-def _activate(x: Any, activation: int) -> Any:
+def _rough_gelu(x: Any) -> Any:
+    """To 2e-4, which is less than rounding the next operand costs. A minimax fit on [-4, 4]."""
+    x = maximum(x, -4.0)
+    near = if_less(4.0, x, 4.0, x)
+    s = near * near
+    series = -8.12192034e-4 + s * (4.77643392e-5 + s * (-1.58884897e-6 + s * 2.25886167e-8))
+    series = 0.397870306 + s * (-0.0645544645 + s * (8.76371391e-3 + s * series))
+    return x * (0.5 + near * series)
+
+
+@helper
+def _activate(x: Any, activation: int, kind: int) -> Any:
     """By its place in ACTIVATIONS."""
     if activation < 3:
         positive = if_less(x, 0.0, 0.0, x)
         return positive if activation == 1 else positive * positive
+    if activation == 3 and kind != FP32:
+        return _rough_gelu(x)
     if activation == 3:  # by erfc, to 2e-7 (Abramowitz and Stegun, 7.1.26)
         t = 1 / (1 + _size(x) * (0.3275911 / math.sqrt(2)))
         series = 1.421413741 + t * (-1.453152027 + t * 1.061405429)
@@ -185,10 +198,10 @@ def multiply(
                 a = (a - offset) * (left_scale * scale) + (left_bias + shift)
                 b = (b - offset) * (right_scale * scale) + (right_bias + shift)
                 if gate:
-                    store(out, row, left, _activate(a, activation) * b)
+                    store(out, row, left, _activate(a, activation, kind) * b)
                     continue
                 if activation:
-                    a, b = _activate(a, activation), _activate(b, activation)
+                    a, b = _activate(a, activation, kind), _activate(b, activation, kind)
                 if residual.address:
                     a, b = a + load(residual, row, left), b + load(residual, row, right)
                 store(out, row, left, a)

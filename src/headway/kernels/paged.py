@@ -111,6 +111,11 @@ def _softmax(scores: Matrix, bias: int, out: Matrix, span: int, low: int, high: 
     return sum_lanes(sums)
 
 
+@helper
+def _token_and_head(row: int, group: int) -> tuple[int, int]:
+    return divmod(row, group) if group > 1 else (row, 0)  # dividing is slow
+
+
 @routine
 def attend(
     q: Matrix, bias: Matrix, pages: Matrix, out: Matrix, queries: int, keys: int, group: int,
@@ -131,7 +136,7 @@ def attend(
     for top in range(part * ROWS, queries * group, parts * ROWS):
         count = min(ROWS, queries * group - top)
         for row in range(count):
-            token, head = divmod(top + row, group)
+            token, head = _token_and_head(top + row, group)
             for column in range(0, d_k, LANES):
                 prefetch(at(q, token + later, head * d_k + column + aside))
                 prefetch(at(out, token, head * d_k + column))
@@ -145,7 +150,7 @@ def attend(
             coming = Matrix(page + 2 * half, panels.row_bytes, pace)
             tile(kind, count, asked, panels, d_k * kind // 4, at(scores, 0, key), False, coming)
         for row in range(count):
-            token, head = divmod(top + row, group)
+            token, head = _token_and_head(top + row, group)
             place = keys - queries + token - start
             added = at(bias, head, -place).address if bias.row_bytes else 0
             seen = place - back, min(span, place + ahead + 1)
@@ -159,7 +164,7 @@ def attend(
                 coming = Matrix(panels.address + 2 * half, panels.row_bytes, pace)
                 tile(kind, count, at(weights, 0, key), panels, depth, sums, key > 0, coming)
         for row in range(count):
-            token, head = divmod(top + row, group)
+            token, head = _token_and_head(top + row, group)
             for column in range(0, d_k, LANES):
                 value = load(found, row, column) * get(totals, 0, row)
                 store(out, token, head * d_k + column, value)

@@ -71,9 +71,9 @@ def fixed_weights(weights: Weights) -> Iterator[None]:
         _weights.reset(token)
 
 
-def placeholder(weight: Tensor) -> Tensor:
+def placeholder(weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """Of the same shape, in no memory."""
-    return weight.new_full((), torch.nan).expand_as(weight)
+    return weight.new_full((), torch.nan, dtype=dtype).expand_as(weight)
 
 
 def casting(device: str, bf16: bool) -> AbstractContextManager[Any]:

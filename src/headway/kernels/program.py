@@ -2,6 +2,9 @@
 
 Each step is cut into jobs. A thread takes the next job once all those of earlier steps are done, so
 a thread that the system has paused holds up the others only if it was in the middle of one.
+
+Many sequences are dealt into shares, which go through the steps apart. A thread does its own share,
+whose rows then never leave its core, before it helps with the others.
 """
 
 import ctypes
@@ -36,7 +39,7 @@ from headway.kernels.tiles import ROWS, prefetch
 NARROW, RMS_NORM, LAYER_NORM, ROTATE, GATHER, MULTIPLY, ATTEND = range(7)
 _WHOLE = [
     "op",
-    "rows",  # the place of their number in `counts`
+    "rows",  # their kind: a column of `bounds`
     *("x", "y", "z", "extra", "out"),  # places in `views`; 0 is nothing
     *("width", "size"),  # of a row, and of a head or a panel within it
     *("weight", "scales", "bias"),  # addresses
@@ -48,7 +51,7 @@ STEP = np.dtype([*((name, np.int64) for name in _WHOLE), ("number", np.float64)]
 # A row of a plan: where a sequence's queries and new keys are, how many keys came before, the table
 # of their pages, and a page to copy into the last of those first.
 QUERY, QUERIES, KEY, NEW, PAST, PAGES, ORIGIN = range(7)
-COUNTERS = 128  # bytes at the start of the scratch
+COUNTERS = 128  # bytes for each share, at the start of the scratch
 _ROWS_AT_ONCE = 256  # of a product: they stay in the CPU's cache while the panels go by
 _SPINS = 2000
 
@@ -110,9 +113,9 @@ def _norm(step: Any, x: Matrix, out: Matrix) -> None:
 
 
 @_part
-def _row_job(step: Any, views: Any, rows: int, job: int, jobs: int, scratch: int) -> None:
+def _row_job(step: Any, views: Any, top: int, bottom: int, scratch: int) -> None:
     x, out, y = _view(views, step.x), _view(views, step.out), _view(views, step.y)
-    for row in range(job * rows // jobs, (job + 1) * rows // jobs):
+    for row in range(top, bottom):
         if step.op == ROTATE:
             rotate_row(x, y, _view(views, step.z), out, row, step.width, step.size // 2, 1)
         elif step.op == GATHER:
@@ -128,11 +131,13 @@ def _row_job(step: Any, views: Any, rows: int, job: int, jobs: int, scratch: int
 
 
 @_part
-def _product_job(step: Any, views: Any, rows: int, job: int, jobs: int, scratch: int) -> None:
+def _product_job(
+    step: Any, views: Any, start: int, rows: int, job: int, jobs: int, scratch: int
+) -> None:
     blocks, panels = (rows + _ROWS_AT_ONCE - 1) // _ROWS_AT_ONCE, step.width // LANES
     runs, stride = jobs // blocks, 1 if step.gate else 2
     (block, run), units = divmod(job, runs), (panels + stride - 1) // stride
-    top, bottom = block * rows // blocks, (block + 1) * rows // blocks
+    top, bottom = start + block * rows // blocks, start + (block + 1) * rows // blocks
     multiply(
         at(_view(views, step.x), top, 0), floats(step.weight, step.size), step.scales, step.bias,
         at(_view(views, step.y), top, 0), at(_view(views, step.out), top, 0), bottom - top,
@@ -142,10 +147,14 @@ def _product_job(step: Any, views: Any, rows: int, job: int, jobs: int, scratch:
 
 
 @helper
-def _parts(step: Any, counts: Any, threads: int) -> int:
+def _count(bounds: Any, share: int, kind: int) -> int:
+    return bounds[share + 1, kind] - bounds[share, kind]
+
+
+@helper
+def _parts(step: Any, sequences: int, queries: int, threads: int) -> int:
     """How many threads share one head's queries: several, if the heads are few and long."""
-    sequences, heads = counts[step.rows], step.width // step.size // step.group
-    long = counts[step.queries] > 8 * ROWS * sequences
+    heads, long = step.width // step.size // step.group, queries > 8 * ROWS * sequences
     return threads if long and sequences * heads < 4 * threads else 1
 
 
@@ -173,12 +182,11 @@ def _attend(step: Any, views: Any, unit: int, parts: int, scratch: int) -> None:
 
 
 @helper
-def _jobs(step: Any, counts: Any, threads: int) -> int:
+def _jobs(step: Any, rows: int, queries: int, threads: int) -> int:
     """Small steps get one a thread. Large ones get more, so that the threads end together."""
-    rows = counts[step.rows]
     if step.op == ATTEND:
         heads = rows * step.width // step.size // step.group
-        return min(heads * _parts(step, counts, threads), 6 * threads)
+        return min(heads * _parts(step, rows, queries, threads), 6 * threads)
     if step.op == MULTIPLY:
         work = step.width // LANES * step.size * (rows + 16)
         runs = min(step.width // (2 * LANES), threads * min(6, 1 + work // (threads << 25)))
@@ -187,11 +195,15 @@ def _jobs(step: Any, counts: Any, threads: int) -> int:
 
 
 @_part
-def _work(steps: Any, views: Any, counts: Any, threads: int, counters: int, scratch: int) -> None:
+def _work(
+    steps: Any, views: Any, bounds: Any, share: int, threads: int, counters: int, scratch: int
+) -> None:
     taken, done, first = counters, counters + 8, 0
     for index in range(len(steps)):
         step, spins = steps[index], 0
-        jobs, rows = _jobs(step, counts, threads), counts[step.rows]
+        start, rows = bounds[share, step.rows], _count(bounds, share, step.rows)
+        queries = _count(bounds, share, step.queries)
+        jobs = _jobs(step, rows, queries, threads)
         while _read(done) < first:
             spins += 1
             if spins > _SPINS:
@@ -203,25 +215,30 @@ def _work(steps: Any, views: Any, counts: Any, threads: int, counters: int, scra
             if not _count_up_from(taken, first + job):
                 continue
             if step.op == MULTIPLY:
-                _product_job(step, views, rows, job, jobs, scratch)
+                _product_job(step, views, start, rows, job, jobs, scratch)
             elif step.op == ATTEND:
-                parts = _parts(step, counts, threads)
-                units = rows * step.width // step.size // step.group * parts
-                for unit in range(job * units // jobs, (job + 1) * units // jobs):
-                    _attend(step, views, unit, parts, scratch)
+                parts = _parts(step, rows, queries, threads)
+                each = step.width // step.size // step.group * parts  # units of a sequence
+                for unit in range(job * rows * each // jobs, (job + 1) * rows * each // jobs):
+                    _attend(step, views, start * each + unit, parts, scratch)
             else:
-                _row_job(step, views, rows, job, jobs, scratch)
+                top, bottom = start + job * rows // jobs, start + (job + 1) * rows // jobs
+                _row_job(step, views, top, bottom, scratch)
             _count_up(done)
         first += jobs
 
 
 @kernel
 def run(
-    steps: NDArray[Any], views: NDArray[np.int64], counts: NDArray[np.int64],
+    steps: NDArray[Any], views: NDArray[np.int64], bounds: NDArray[np.int64],
     scratch: int, scratch_bytes: int, threads: int,
 ) -> None:  # fmt: skip
-    """A view is an address and the bytes of a row."""
-    store(floats(scratch, 0), 0, 0, 0.0)
+    """A view is an address and the bytes of a row. `bounds` is `[shares + 1, kinds of rows]`."""
+    shares = len(bounds) - 1
+    for number in range(shares):
+        store(floats(scratch, COUNTERS), number, 0, 0.0)
     for thread in prange(threads):
-        own = scratch + COUNTERS + np.int64(thread) * scratch_bytes
-        _work(steps, views, counts, threads, scratch, own)
+        own = scratch + shares * COUNTERS + np.int64(thread) * scratch_bytes
+        for turn in range(shares):
+            share = int(np.int64(thread) * shares // threads + turn) % shares
+            _work(steps, views, bounds, share, threads, scratch + share * COUNTERS, own)
