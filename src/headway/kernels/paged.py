@@ -91,18 +91,27 @@ def remember(
 
 
 @helper
-def _softmax(scores: Matrix, bias: int, out: Matrix, span: int, low: int, high: int) -> float:
-    """Of the scores from `low` to `high`, and 0 for the rest. Returns what they add up to."""
-    peaks, sums = fill(-math.inf), fill(0)
+def _peak(scores: Matrix, bias: int, span: int, low: int, high: int) -> float:
+    """Of the scores from `low` to `high`. The others become -inf."""
+    peaks = fill(-math.inf)
     for key in range(0, span if bias else 0, LANES):
         store(scores, 0, key, load(scores, 0, key) + load(floats(bias, 0), 0, key))
     for key in range(0, low, LANES):
         store(scores, 0, key, if_less(count_from(key), low, -math.inf, load(scores, 0, key)))
-    for key in range(high // LANES * LANES, (span + PAGE - 1) // PAGE * PAGE, LANES):
-        store(scores, 0, key, if_less(count_from(key), high, load(scores, 0, key), -math.inf))
-    for key in range(0, span, PAGE):
+    whole = high // PAGE * PAGE
+    for key in range(0, whole, PAGE):
         peaks = maximum(peaks, maximum(load(scores, 0, key), load(scores, 0, key + LANES)))
-    peak = max_lanes(peaks)
+    for key in range(whole, span, LANES):
+        score = if_less(count_from(key), high, load(scores, 0, key), -math.inf)
+        store(scores, 0, key, score)
+        peaks = maximum(peaks, score)
+    return max_lanes(peaks)
+
+
+@helper
+def _weigh(scores: Matrix, peak: float, out: Matrix, span: int) -> float:
+    """The softmax, but for the division by what this returns."""
+    sums = fill(0)
     for key in range(0, span, LANES):
         score = load(scores, 0, key) - peak
         weight = exp(score) if out.column_bytes == FP32 else rough_exp(score)
@@ -154,8 +163,11 @@ def attend(
             place = keys - queries + token - start
             added = at(bias, head, -place).address if bias.row_bytes else 0
             seen = place - back, min(span, place + ahead + 1)
-            total = _softmax(at(scores, row, 0), added, at(weights, row, 0), span, *seen)
-            put(totals, 0, row, 1 / total)
+            put(totals, 0, row, _peak(at(scores, row, 0), added, span, *seen))
+        for row in range(count):  # apart, so that the CPU works on several short rows at once
+            total = _weigh(at(scores, row, 0), get(totals, 0, row), at(weights, row, 0), span)
+            put(totals, 0, row, total)
+        store(totals, 0, 0, 1 / load(totals, 0, 0))
         for key in range(0, span, PAGE):
             values = floats(_page(pages, first + key // PAGE) + half, PAGE * LANES * kind)
             depth = (min(PAGE, span - key) * kind + 3) // 4
