@@ -130,7 +130,8 @@ class Engine(Weights):
             )
 
         program = self._program((id(stack), causal, cache is None, *given), record)
-        bounds = [[0] * 6, *(_cuts(tokens, source) if cache is None else ()), counts]
+        common_sources = cache is not None and tape.SOURCE_PLAN in plans  # as beams do
+        bounds = [[0] * 6, *(() if common_sources else _cuts(tokens, source)), counts]
         return program.run(given, bounds, max(plan.longest for plan in plans.values()))
 
 
