@@ -1,5 +1,7 @@
 """Windows, metrics and calibration, against independent oracles and as properties."""
 
+from dataclasses import fields
+
 import numpy as np
 import pytest
 import torch
@@ -10,9 +12,12 @@ from scipy import stats
 from sklearn import metrics
 
 from headway.checkpoint.stored import Stored
+from headway.config import Config
 from headway.data.documents import Documents
+from headway.tasks.base import Plan, Recipe
 from headway.tasks.classify import fitting
 from headway.tasks.classify.metrics import measure
+from headway.tasks.finetuning import leaving_time
 from headway.text.language import is_english
 from headway.text.windows import Windows
 
@@ -132,3 +137,15 @@ def test_fitted_thresholds_are_near_the_best_for_unseen_data():
 )
 def test_telling_english_from_other_text(texts, english):
     assert is_english(texts * 10) == english
+
+
+@pytest.mark.parametrize(("closing_tokens", "steps"), [(0, 100), (3200, 90), (1e9, 1)])
+def test_a_plan_leaves_time_for_the_closing_scores(closing_tokens, steps):
+    class Rows(list):
+        tokens = 10_000
+
+    recipe = dict.fromkeys(x.name for x in fields(Recipe))
+    recipe |= {"batch_size": 32, "expected_steps": 100, "expected_operations": 1e6}
+    plan = Plan(Config(d_model=32, num_heads=1, d_ff=32), None, Recipe(**recipe), {}, {})
+    fitted = leaving_time(plan, Rows(range(1000)), closing_tokens, 1e6).recipe
+    assert (fitted.expected_steps, fitted.expected_operations) == (steps, steps * 1e4)
