@@ -88,4 +88,4 @@ def test_eval_writes_the_predictions_that_it_scored(classifier):
 def test_generate_reads_and_writes_tables_too(model, table):
     assert json.loads(run("check", "generate", table, "--json").stdout)["examples"] == 62
     run("generate", model.folder, "--input", table, "--output", "o.csv", "--max-new-tokens", 2)
-    assert [row["predicted_tokens"] for row in read("o.csv")] == ["2"] * 63
+    assert [row["predicted_tokens"] for row in read("o.csv")] == ["2"] * 3 + [""] + ["2"] * 59

@@ -408,6 +408,7 @@ def from_scratch(kind="bpe", **design):
     tokenizer = learn_tokenizer(kind, SENTENCES, 300, True)
     config = Config(d_model=16, num_heads=2, d_ff=24, vocab_size=len(tokenizer), **design)
     info = {"task": "classify", "labels": ["a", "b"]} if config.head == "labels" else {"task": None}
+    info |= {"data": {}, "metrics": {}}
     save_folder(bundle := Bundle(Transformer(config).eval(), tokenizer, info, {}), Path("m"))
     return bundle
 
@@ -434,7 +435,8 @@ def test_our_own_language_models_become_classifiers(style):
     stored = Stored("m")
     network = stored.network(stored.with_head("labels", 2, "single"))
     assert network.config.pooling == "last" and same(network.decoder, base.network.decoder)
-    save_folder(stored.bundle(network), Path("m"))
+    (bundle := stored.bundle(network)).info["labels"] = ["a", "b"]
+    save_folder(bundle, Path("m"))
     tokens = Packed.of(base.tokenizer.encode(SENTENCES))
     assert relative_error(Stored("m").network()(tokens).logits, network(tokens).logits) == 0
     assert not Path("m/generation_config.json").exists()

@@ -100,6 +100,11 @@ def test_a_command_reads_bf16_weights_as_python_does(family, precision, tmp_path
     assert {x.dtype for x in brief._bundle.network.parameters()} == {torch.float32}
 
 
+def test_scores_name_the_arithmetic_that_was_used(classifier):
+    scores = headway.load(classifier.folder).evaluate("classify", reviews(5))
+    assert scores["precision"] == "fp32"  # as the job is small
+
+
 def test_hooks_are_still_called(classifier, as_if_large):
     model, calls = headway.load(classifier.folder), []
     model.network.encoder.layers[0].register_forward_hook(lambda *_: calls.append(1))

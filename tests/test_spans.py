@@ -20,6 +20,7 @@ from headway import DataError, ModelError, OptionError
 from headway.data.dataset import Example
 from headway.tasks import task_named
 from headway.tasks.finetuning import Start
+from headway.text import passages
 
 FILLER = ["the", "name", "of", "class", "method", "is", "an", "to"]
 TUNING = {"freeze": 0, "lr": 0.005, "dropout": 0, "precision": "fp32", "quiet": True}
@@ -231,3 +232,23 @@ def test_each_command_works_on_a_file(task, rows, bert):
         == len(pandas.read_excel("a.xlsx", engine="openpyxl"))
         == 40
     )
+
+
+def test_further_training_keeps_the_threshold_for_no_answer(answerer):
+    rows = [row for row in questions(20) if row["answer"]]
+    again = headway.train("answer", rows, base=answerer.folder, steps=1, lr=1e-9, quiet=True)
+    assert again.answer("Which?", "the name of an class").answer is None
+
+
+def test_a_run_tells_of_lost_labels_and_of_test_rows_that_it_trains_on(tagger, capsys):
+    rows = [row for row in entities(30) if "quick" in row["text"]]
+    headway.train("tag", rows, base=tagger.folder, steps=1, test=rows[:3])
+    said = capsys.readouterr().err
+    assert "lacks the base's labels 'B-Wrong'" in said and "training data too: 3" in said
+
+
+def test_a_run_of_accents_is_walked_once(model, monkeypatch):
+    asked = []
+    monkeypatch.setattr(passages, "_is_mark", lambda x: asked.append(x) or x == "\u0301")
+    (found,) = passages.read_passages(model.tokenizer, ["a e" + "\u0301" * 500])
+    assert found.ends.tolist() == [1, 503] and len(asked) < 2000

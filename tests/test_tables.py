@@ -125,6 +125,7 @@ def test_a_title_of_several_cells_is_not_the_header(title, header):
     [
         ("March export\n\ntext\nI hated it\nIt was fine\n", ["text"], 2),
         ("Report:,Survey\n\nfoo,bar\n" + "so it went on,x\n" * 3, ["foo", "bar"], 3),
+        ("Our survey,Q3\n\nfoo,bar\n" + "so it went on,x\n" * 60, ["foo", "bar"], 60),
         ("text,de\n\nanswer,Antwort\ndog,Hund\n", ["text", "de"], 3),
         ("text,my note\n\nquestion,a\n\ndog,b\n\ncat,c\n", ["text", "my note"], 6),
     ],
@@ -132,6 +133,28 @@ def test_a_title_of_several_cells_is_not_the_header(title, header):
 def test_only_a_title_is_passed_over(text, header, rows):
     table = read_table(saved("a.csv", text), DataOptions())
     assert (table.header, len(table.rows)) == (header, rows)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "2024-01-02,Where is it,ship\n2024-01-03,Dark mode,feedback\n2024-01-04,A box,ship\n",
+        "When,Your message:,Type\n2024-01-03,Dark mode,feedback\n2024-01-04,A box,ship\n",
+        "Case,Description,Type,Done\n1,It fell,Bug,N\n2,How so,Question,Y\n3,No way,Bug,Y\n",
+        "text,kind,via\nit fell over,bug,mail\nhow so,question,tweet\nno way,bug,mail\n",
+        "Feedback 2024,Mood\n\nGreat,happy\nIt was bad,sad\nAll fine,happy\n",
+        "Customer text,Type\n\nhow do I reset it,question\nit fell,bug\nit broke,bug\n",
+        "Comment:,Type:\nGood,feedback\nit fell,bug\nit broke,bug\n",
+    ],
+)
+def test_neither_data_nor_a_header_is_taken_for_a_title(text):
+    table = read_table(saved("a.csv", text), DataOptions())
+    assert len(table.rows) + table.has_header == text.count("\n")
+
+
+def test_prose_under_a_line_of_usual_names_stays_prose():
+    name = saved("a.txt", "Subject;Topic;Notes\nTo be, or not;\nthat is it.\nSo it goes.\n")
+    assert task_named("generate").read(name, LabelOptions()).summary["unit"] == "file"
 
 
 def test_a_text_file_with_a_header_is_a_table():

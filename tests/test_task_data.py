@@ -337,3 +337,11 @@ def test_words_are_not_tagged_apart_from_their_sentence(name, text, way_out):
     with pytest.raises(DataError, match="a row for each word"):
         read_to_tag(name, DataOptions(), {})
     assert len(read_to_tag(name, DataOptions(**way_out), {}).texts) == 2
+
+
+def test_a_chat_and_its_longer_self_stay_on_one_side_of_the_split():
+    roles = ["user", "assistant"] * 2
+    chats = [[{"role": x, "content": f"{x} {n}"} for x in roles] for n in range(50)]
+    source = read("generate", [{"messages": chat[:end]} for chat in chats for end in (2, 4)])
+    held = hold_out(source, 0.2, 0)
+    assert held.any() and (held[::2] == held[1::2]).all()

@@ -276,3 +276,25 @@ def test_a_resumed_run_gives_the_same_weights(family, monkeypatch):
         headway.train("translate", rows, out="b", **options)
     resumed = headway.train("translate", rows, out="b", resume=True, quiet=True)
     assert same_weights(whole, resumed) and whole.metrics == resumed.metrics
+
+
+def test_examples_that_are_too_long_to_score_add_no_bytes():
+    model = headway.load(write_checkpoint("t5", "t5"), **QUICK)
+    short, long = ({"prompt": x, "completion": "good"} for x in ("the name", "a class " * 3000))
+    expected = model.evaluate("generate", [short]) | {"skipped": 2}
+    assert model.evaluate("generate", [short, long, long]) == expected
+
+
+def test_a_base_hands_on_its_prefix_and_those_of_its_own_base():
+    def prompt_after(task, rows, base, out, **options):
+        headway.train(task, rows, base=base, out=out, steps=1, **options, **QUICK)
+        return json.loads(Path(out, "headway.json").read_text())["prompt"]["prefix"]
+
+    presets = {f"translation_en_to_{x}": {"prefix": f"{x}: "} for x in ("de", "fr")}
+    edit_json(write_checkpoint("t5", "t5") / "config.json", task_specific_params=presets)
+    assert prompt_after("translate", parallel(8), "t5", "de") == "de: "
+    french = [{"en": row["en"], "fr": row["de"]} for row in parallel(8)]
+    assert prompt_after("translate", french, "de", "fr") == "fr: "
+    rows = [{"prompt": a, "completion": b} for a, b in FACTS]
+    assert prompt_after("generate", rows, "t5", "first", prefix="is ") == "is "
+    assert prompt_after("generate", rows, "first", "second") == "is "

@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, Protocol, Self, TypeVar, overload
@@ -263,15 +264,16 @@ class Model:
         doing = self._task(task)
         reading, output, usage = _parted(task, options, LabelOptions, EvalOptions)
         doing.check_reading(reading)
-        check_output(output, [data, reading.target])
+        read = [data, reading.target if os.path.isfile(as_path(reading.target or "")) else None]  # noqa: PTH113
+        check_output(output, read)
         if output.report is not None:
-            check_not_read(as_path(output.report), [data, reading.target], "--report")
             check_page(output.report, [".html", ".htm"], output.overwrite, "--report")
-        with self._runtime.active(), evaluating(self._bundle.network):
-            scored = doing.evaluate(self._bundle, data, reading, usage, output, self._runtime)
+            check_not_read(as_path(output.report), read, "--report")
+        with (runtime := copy(self._runtime)).active(), evaluating(self._bundle.network):
+            scored = doing.evaluate(self._bundle, data, reading, usage, output, runtime)
         scores = scored.scores
         key = "arithmetic" if "precision" in scores else "precision"  # for entities, it is a score
-        scores[key] = self._runtime.arithmetic
+        scores[key] = runtime.latest_arithmetic
         if output.report is not None and scored.findings:
             given = reading.given() | usage.given() | {"report": output.report}
             if self._runtime.precision != "auto":

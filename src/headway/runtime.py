@@ -34,6 +34,7 @@ class Runtime:
         if self.device.type != "cpu" and options.device in (None, "auto") and not self.quiet:
             _say_untested(self.device.type)
         self.dtype = torch.bfloat16 if self.bf16 else torch.float32
+        self.latest_arithmetic = self.arithmetic  # of a job; in auto, a small one stays in fp32
         # Larger passes leave the CPU's cache and gain nothing.
         self.tokens_at_once = 2048 if self.device.type == "cpu" else 32768
 

@@ -25,7 +25,7 @@ def main() -> None:
             app(prog_name="headway")
         finally:
             with suppress(BrokenPipeError):
-                sys.stdout.flush()
+                print(end="", flush=True)
     except HeadwayError as error:
         if not error.is_echo:
             print(f"headway: {error}", file=sys.stderr)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,7 +15,7 @@ def visible(text: str) -> str:
 
 def discard_output() -> None:
     """Once standard output has failed, so that nothing fails on it again."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
 def table(rows: list[list[Any]]) -> Iterator[str]:

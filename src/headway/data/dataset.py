@@ -31,6 +31,14 @@ class Example(NamedTuple):
     def characters(self) -> int:
         return len(str(self.text)) + len(self.context)
 
+    @property
+    def opening(self) -> str:
+        """The text, or a chat up to its first reply: logs often hold one at several lengths."""
+        if isinstance(self.text, str):
+            return self.text
+        roles = [message["role"] for message in self.text]
+        return str(self.text[: roles.index("assistant", 1) + 1])
+
 
 @dataclass(eq=False)
 class Dataset:
@@ -86,18 +94,20 @@ class Dataset:
 
     @cached_property
     def originals(self) -> np.ndarray:
-        """For each example, the first that shares its context or, without one, its text."""
-        return firsts_of(map(cache(text_key), (x.context or str(x.text) for x in self.examples)))
+        """For each example, the first that shares its context or, without one, its opening."""
+        return firsts_of(map(cache(text_key), (x.context or x.opening for x in self.examples)))
+
+    def text_keys(self) -> Iterator[tuple[str, str]]:
+        return ((text_key(str(each.text)), each.context) for each in self.examples)
 
     def report(self) -> dict[str, Any]:
         in_context = cache(lambda context: len(context.split()))
         words = [len(str(x.text).split()) + in_context(x.context) for x in self.examples]
-        distinct = {(text_key(str(each.text)), each.context) for each in self.examples}
         return {
             **{"labels": {}} | self.summary,
             "skipped": self.skipped,
             "lengths": length_summary(np.array(words)),
-            "duplicates": len(self.examples) - len(distinct),
+            "duplicates": len(self.examples) - len(set(self.text_keys())),
         }
 
 

@@ -13,7 +13,7 @@ from headway.data.columns import name_key
 
 TITLE_ROWS = 20  # the most that may stand above the header
 _SAMPLE = 1000  # rows
-_CAPTION = re.compile(r":$|\b(19|20)\d\d\b")
+_YEAR = re.compile(r"(?<!\S)(19|20)\d\d(?!\S)")
 
 
 def from_grid(
@@ -116,17 +116,41 @@ def _wide_title(sample: list[list[str]], places: list[int], names: Collection[st
     """How many rows stand above the header, if they could pass for it: "Source:, Survey 2024"."""
     known = [sum(has_name([cell], names) for cell in row) for row in sample[:TITLE_ROWS]]
     gaps = [below - above > 1 for above, below in pairwise(places[: TITLE_ROWS + 5])]
+    width = mode(map(_filled, sample))
     for top in range(1, min(len(known), len(sample) - 1)):
-        if max(known[:top]) > 1:
-            break
+        last, title = sample[top - 1], sample[:top]
+        is_full = _filled(last) >= max(3, width)
+        if known[top - 1] > 1 or is_full or _recurs(last, sample[top + 2 :]):
+            break  # that row is the header, or data
+        if not _could_be_names(sample[top], sample[top + 1 :]):
+            continue
         apart = gaps[top - 1] and not any(gaps[top : top + 4])  # some files double every line end
-        captions = all(any(map(_CAPTION.search, row)) for row in sample[:top])
-        is_title = captions or (apart and top == 1 and any(" " in cell for cell in sample[0]))
-        if (known[top] > 1 or is_title) and _named_header(sample[top:], names) == 0:
+        keyed = all(row[0][-1:] == ":" and row[-1][-1:] != ":" for row in title)
+        worded = top == 1 and (_YEAR.search(" ".join(last)) or (apart and " " in "".join(last)))
+        marked = keyed or worded or all(_filled(row) < width for row in title)
+        if known[top] > 1 or (known[top] and marked):
             return top
-        if captions and apart and _likely_header(sample[top:]) == 0:
+        columns = (_column(sample[top + 1 :], i) for i, cell in enumerate(sample[top]) if cell)
+        stands_out = apart and len(sample) > 50 and any(map(_is_regular, filter(None, columns)))
+        if (keyed or stands_out) and _likely_header(sample[top:]) == 0:
             return top
     return 0
+
+
+def _is_regular(column: list[str]) -> bool:
+    """Of numbers, or of values that all come again, so that any other word stands out."""
+    rare = sum(count == 1 for count in Counter(column).values())
+    return 50 * rare < len(column) or all(map(is_number, column))
+
+
+def _recurs(row: list[str], below: list[list[str]]) -> bool:
+    return any(cell.casefold() in _column(below, i) for i, cell in enumerate(row) if cell)
+
+
+def _could_be_names(row: list[str], below: list[list[str]]) -> bool:
+    short = all(len(cell.split()) < 4 and not cell[:1].isdecimal() for cell in row)
+    others = [other for other in below if other != row]
+    return short and _filled(row) >= mode(map(_filled, below)) - 1 and not _recurs(row, others)
 
 
 def _named_header(sample: list[list[str]], names: Collection[str]) -> int | None:
@@ -157,8 +181,7 @@ def _likely_header(sample: list[list[str]]) -> int | None:
             continue
         if is_number(cell) or cell.casefold() in column:
             return None
-        rare = sum(count == 1 for count in Counter(column).values())
-        unlike = unlike or 50 * rare < len(column) or all(map(is_number, column))
+        unlike = unlike or _is_regular(column)
         words, usual = len(cell.split()), median(len(each.split()) for each in column)
         if (
             words > 3 and 2 * words >= usual and cell[-1] not in "?:"

@@ -123,6 +123,12 @@ def blank_faults(texts: list[str], pairs: list[str] | None) -> dict[int, str]:
     }
 
 
+def without_blank_rows(inputs: Inputs, data: Data) -> Inputs:
+    """For tasks that can use a typed "", but should invent nothing for a table's empty cell."""
+    blanks = {} if isinstance(data, list | tuple) else blank_faults(inputs.texts, None)
+    return replace(inputs, faults=blanks | inputs.faults)
+
+
 def skipped_rows(table: Table, faults: dict[int, str]) -> list[dict[str, Any]]:
     filled = (place for place in sorted(faults) if not is_empty(table.rows[place]))
     return [{"row": table.numbers[place], "reason": faults[place]} for place in filled]

@@ -21,6 +21,7 @@ __all__ = ["FORMATS", "InParts", "Table", "format_of", "is_headed", "is_table", 
 FORMATS = {f".{name}": name for name in ("csv", "tsv", "json", "jsonl", "parquet", "xlsx")}
 _ALSO_READ = {".ndjson": "jsonl", ".tab": "tsv", ".xlsm": "xlsx", ".xls": "xlsx", ".ods": "xlsx"}
 PART = MAX_CELL  # characters; no cell is longer, so none reaches past the next part
+_CELL_END = re.compile(r"\t|[,;](?! )")
 _SIGNATURES = {b"PAR1": "parquet", b"PK\x03\x04": "xlsx", b"\xd0\xcf\x11\xe0": "xlsx"}
 
 
@@ -128,12 +129,14 @@ def is_headed(data: Data, options: DataOptions) -> bool:
 
 
 def _has_heading(file: TextFile, names: list[str], options: DataOptions) -> bool:
-    """Whether what passes for plain text begins with the text column's name, or two usual ones."""
+    """Whether what passes for plain text begins with the text column's name, or as a table does."""
     with file.open() as lines:
-        cells = re.split(r"[,;\t](?! )", lines.readline(10_000))
+        cells, *rows = (_CELL_END.split(lines.readline(10_000)) for _ in range(20))
     wanted = {"text", *(name_key(name) for name in names if name and not name.isdecimal())}
-    usual = sum(has_name([cell], KNOWN_NAMES) for cell in cells)
-    named = usual > 1 or (len(cells) > 1 and has_name(cells, wanted))
+    widths = [len(row) for row in rows if "".join(row).strip()]
+    is_grid = 2 * widths.count(len(cells)) > len(widths)
+    usual = is_grid and sum(has_name([cell], KNOWN_NAMES) for cell in cells) > 1
+    named = usual or (len(cells) > 1 and has_name(cells, wanted))
     return named and not (options.format or options.unit)
 
 

@@ -146,6 +146,7 @@ class Inference:
             self.engine = self._engine(arithmetic, seconds)
         if arithmetic == "int8" and not self.engine:
             raise OptionError("int8 needs the network in fp32, with no hooks or foreign modules.")
+        runtime.latest_arithmetic = (self._kept and self._kept.only) or arithmetic
         self._bf16 = not self.engine and arithmetic == "bf16"
         self._weights = self.engine or (OneDNNWeights() if passes > 4 else Weights())
         self._tuned = kernels.are_tuned() or (not self.engine and runtime.has_time_to_tune(seconds))

@@ -13,11 +13,11 @@ from torch.nn import functional as F
 from headway.checkpoint.folder import Bundle
 from headway.config import Config
 from headway.data.documents import Documents
-from headway.data.inputs import Inputs, blank_faults
+from headway.data.inputs import Inputs, without_blank_rows
 from headway.data.labelled import Labelled, read_labelled
 from headway.engine import Inference
 from headway.errors import DataError, ModelError
-from headway.options import Data, EmbedOptions, EvalOptions, LabelOptions
+from headway.options import Data, DataOptions, EmbedOptions, EvalOptions, LabelOptions
 from headway.runtime import Runtime
 from headway.tasks.base import Task
 from headway.tasks.classify import findings
@@ -66,17 +66,19 @@ class Embed(Task):
     def suits(self, bundle: Bundle) -> bool:
         return "unsupported" not in bundle.info.get("embedding", {})
 
+    def inputs(self, data: Data, options: DataOptions, usage: Any, like: dict[str, Any]) -> Inputs:
+        return without_blank_rows(super().inputs(data, options, usage, like), data)
+
     def predict(
         self, bundle: Bundle, inputs: Inputs, usage: EmbedOptions, runtime: Runtime
     ) -> Iterator[Any]:
         if inputs.pairs:
             raise DataError("embed takes one text a row. To join columns, pass --text for each.")
-        faults = blank_faults(inputs.texts, None) | inputs.faults
-        texts = [inputs.texts[row] for row in inputs.usable(faults)]
+        texts = [inputs.texts[row] for row in inputs.usable(inputs.faults)]
         found = (
             row for part in self._vectors(bundle, texts, usage, runtime) for row in part.tolist()
         )
-        return around_faults(len(inputs.texts), faults, map(Embedding, found))
+        return around_faults(len(inputs.texts), inputs.faults, map(Embedding, found))
 
     def evaluate(
         self,

@@ -39,6 +39,8 @@ class Start:
     def plan(self, recipe: Recipe, summary: dict[str, Any], rows: float) -> Plan:
         info = {"window": self.window} | self.info
         info |= {"base": self.stored.name} if self.stored else {}
+        if self.stored and "presets" in self.stored.info:  # for a later run on another task
+            info["presets"] = self.stored.info["presets"]
         location = self.stored.location if self.stored else None
         return Plan(
             self.config, self.tokenizer, recipe, summary, self.generation, location, info, rows
@@ -99,6 +101,13 @@ def note_splits(what: str, counts: dict[str, int], options: TrainOptions, runtim
         runtime.note(
             f"Nothing was held out, {why}: no validation is scored, and nothing is calibrated."
         )
+
+
+def note_overlap(sources: dict[str, Any], runtime: Runtime) -> None:
+    known = set(sources["train"].text_keys()) if len(sources) > 1 else set()
+    for name, each in sources.items():
+        if name != "train" and (seen := sum(key in known for key in each.text_keys())):
+            runtime.note(f"--{name}: Rows that are in the training data too: {seen:,}.")
 
 
 def worth_reading(rows: int, options: TrainOptions, affordable: float) -> np.ndarray:

@@ -98,6 +98,7 @@ class Supervised(Trainable):
         a_token = 1e7 if options.base == "scratch" else self.usual_operations
         a_row = a_token * Held(data.examples).tokens / len(data.examples)
         affordable = finetuning.affordable_rows(options, a_row, operations_left())
+        finetuning.note_overlap(sources, runtime)
         splits = _splits(sources, options, affordable)
         counts = {name: len(examples) for name, examples in splits.items()}
         finetuning.note_splits(_columns(data), counts, options, runtime)
@@ -137,7 +138,8 @@ class Supervised(Trainable):
             metrics["validation"] = shown.scores
         if test := splits.get("test"):
             measured = self.measure_plainly(bundle, test.examples, runtime)
-            metrics["test"], shown = {"examples": len(test)} | measured.scores, shown or measured
+            metrics["test"] = {"examples": len(measured.examples)} | measured.scores
+            shown = shown or measured
         return self.findings(bundle, shown, runtime) if shown else Findings()
 
     def evaluate(
@@ -161,7 +163,8 @@ class Supervised(Trainable):
         measured = self.measure(bundle, source.examples, usage, runtime)
         if output.output:
             write_scored(source.table, source.places, source.skipped, measured.results, output)
-        counts = {"examples": len(source.examples), "skipped": len(source.skipped)}
+        left_out = len(source.examples) - len(measured.examples)
+        counts = {"examples": len(measured.examples), "skipped": len(source.skipped) + left_out}
         findings = self.findings(bundle, measured, runtime) if output.report else None
         return Scored(counts | measured.scores, source.summary, findings)
 

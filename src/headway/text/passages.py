@@ -41,12 +41,13 @@ def _words(text: str, offsets: list[tuple[int, int]]) -> list[list[int]]:
         if len(stripped) < len(piece):
             start += piece.index(stripped)
             end = start + len(stripped)
+        end = max(end, reached)  # so that a run of marks is walked only once
         while end < len(text) and text[end] >= "\u0300" and _is_mark(text[end]):
             end += 1  # some tokenizers drop accents
         if start < reached or (
             start == reached and _joins(text[start - 1]) and _joins(text[start])
         ):
-            words[-1][1], words[-1][3] = token, max(end, reached)
+            words[-1][1], words[-1][3] = token, end
         else:
             words.append([token, token, start, end])
         reached = words[-1][3]

@@ -123,7 +123,9 @@ class Answering(Supervised):
                 f"Questions cut to their first {cutter.longest_question} tokens: {long:,}."
             )
         start.info["max_answer_tokens"] = max(30, int(np.percentile(lengths, 99)))
-        if not all(example.answers for example in examples):
+        if start.stored and "no_answer_threshold" in (before := start.stored.info):
+            start.info["no_answer_threshold"] = before["no_answer_threshold"]
+        elif not all(example.answers for example in examples):
             start.info["no_answer_threshold"] = 0.0
         return Spans(**vars(documents), targets=np.array(targets, np.int64))
 

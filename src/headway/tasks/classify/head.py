@@ -1,6 +1,8 @@
 """The head that fine-tuning starts with."""
 
+from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -29,22 +31,34 @@ def start_head(
 def _inherit_head(
     network: Transformer, stored: Stored, plan: Plan, train: Examples, runtime: Runtime
 ) -> bool:
-    """Take each label's weights from a base that already knows them all."""
     before, kind, names = stored.config, plan.config.label_kind, plan.info["labels"]
     if before.head != "labels":
         return False
     known = stored.info["labels"]
     places = [0] if kind == "number" else places_among(names, known)
-    if before.label_kind != kind or None in places:
+    if not inherit_labels(
+        network, stored, places if before.label_kind == kind else [None], runtime
+    ):
+        return False
+    scale, shift = train.to_results(kind)
+    fitting.Affine(1 / scale, -shift / scale).fold_into(network.head)
+    return True
+
+
+def inherit_labels(
+    network: Transformer, stored: Stored, places: Sequence[int | None], runtime: Runtime
+) -> bool:
+    """Take each label's weights from its place in a base that already knows them all."""
+    known = stored.info["labels"]
+    if None in places:
         runtime.note(f"The base's labels, {listed(known)}, give way to the data's.")
         return False
     if dropped := [name for place, name in enumerate(known) if place not in places]:
         runtime.note(
             f"The data lacks the base's labels {listed(dropped)}, so the new model does too."
         )
-    network.head.projection.load_state_dict({k: x[places] for k, x in stored.projection().items()})
-    scale, shift = train.to_results(kind)
-    fitting.Affine(1 / scale, -shift / scale).fold_into(network.head)
+    rows: Any = list(places)
+    network.head.projection.load_state_dict({k: x[rows] for k, x in stored.projection().items()})
     return True
 
 

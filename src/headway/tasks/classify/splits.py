@@ -13,7 +13,7 @@ from headway.runtime import Runtime
 from headway.tasks.classify.labels import targets_for
 from headway.tasks.classify.predict import taken
 from headway.tasks.findings import excerpt
-from headway.tasks.finetuning import held_out
+from headway.tasks.finetuning import held_out, note_overlap
 
 
 class Rows(NamedTuple):
@@ -43,13 +43,11 @@ class Rows(NamedTuple):
 
 def given_splits(sources: dict[str, Labelled], runtime: Runtime) -> dict[str, Rows]:
     data, splits = sources["train"], {}
-    known = set(data.text_keys()) if len(sources) > 1 else set()
     for name, each in sources.items():
         if (each.pairs is None) != (data.pairs is None):
             raise OptionError(f"--{name} and the training data must both be pairs, or neither.")
         splits[name] = Rows.of(each, targets_for(each, data.labels, "the training data"))
-        if name != "train" and (seen := sum(key in known for key in each.text_keys())):
-            runtime.note(f"--{name}: Rows that are in the training data too: {seen:,}.")
+    note_overlap(sources, runtime)
     return splits
 
 

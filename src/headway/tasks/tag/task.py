@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from headway.checkpoint.folder import Bundle
-from headway.checkpoint.stored import Stored
 from headway.config import Config
 from headway.data.dataset import Dataset, Example
 from headway.data.documents import DocumentBatch, Documents
@@ -23,6 +22,7 @@ from headway.nn.transformer import IGNORE
 from headway.options import Data, DataOptions, LabelOptions, TrainOptions
 from headway.runtime import Runtime
 from headway.tasks.base import Plan, starting_bundle
+from headway.tasks.classify.head import inherit_labels
 from headway.tasks.classify.labels import listed, places_among
 from headway.tasks.findings import Findings
 from headway.tasks.finetuning import Start, open_base
@@ -134,8 +134,9 @@ class Tag(Supervised):
         projection = bundle.network.head.projection
         counts = np.bincount(train.targets[train.targets >= 0], minlength=len(projection.bias))
         projection.bias.copy_(torch.from_numpy(np.log((counts + 1) / counts.sum())))  # mostly O
-        if stored and not resuming:
-            _inherit_tags(projection, stored, plan.info["labels"])
+        if stored and not resuming and stored.config.head == "tags":
+            places = places_among(plan.info["labels"], stored.info["labels"])
+            inherit_labels(bundle.network, stored, places, runtime)
         return bundle
 
     def loss(self, network: Transformer, batch: DocumentBatch, examples: Tagged) -> Tensor:
@@ -195,14 +196,6 @@ class Tag(Supervised):
         return around_faults(
             len(inputs.texts), inputs.faults, Tagger(bundle, runtime).results(texts)
         )
-
-
-def _inherit_tags(projection: torch.nn.Linear, stored: Stored, tags: list[str]) -> None:
-    """Take each tag's weights from a base that already knows them all."""
-    if stored.config.head == "tags" and None not in (
-        places := places_among(tags, stored.info["labels"])
-    ):
-        projection.load_state_dict({k: x[places] for k, x in stored.projection().items()})
 
 
 def _names(examples: list[Example], tagger: Tagger) -> dict[str, str]:

@@ -19,7 +19,7 @@ from headway.tasks.supervised import Held, Measured
 from headway.tasks.writing import bases, likelihood
 from headway.tasks.writing.framing import Framing
 from headway.tasks.writing.prompts import Generating, Prompter
-from headway.tasks.writing.task import Writing, target_lengths
+from headway.tasks.writing.task import Writing, framing_of, target_lengths
 from headway.text.chat import PLAIN_TEMPLATE, chat_for
 from headway.text.tokenizer import Tokenizer
 
@@ -58,7 +58,10 @@ class Complete(Generating, Writing):
             raise ModelError(f"Chats need a decoder as their --base, such as {_DEFAULTS['chat']}.")
         if chats and not (old := start.tokenizer).chat_template:
             start = replace(start, tokenizer=Tokenizer(old.core, old.special, PLAIN_TEMPLATE))
-        return replace(start, info={"prompt": {"prefix": options.prefix or "", "chat": chats}})
+        before = start.stored.info if start.stored else {}
+        inherits = options.prefix is None and not chats and before.get("task") == self.name
+        prefix = before.get("prompt", {}).get("prefix") if inherits else options.prefix
+        return replace(start, info={"prompt": {"prefix": prefix or "", "chat": chats}})
 
     def lessons(
         self, framing: Framing, examples: list[Example], window: int
@@ -89,9 +92,19 @@ class Complete(Generating, Writing):
             generation = generation | {"decoder_start_token_id": bundle.decoder_start_id}
         own = bundle.info.get("prompt") if bundle.info.get("task", "generate") == "generate" else {}
         bundle = replace(bundle, info=bundle.info | {"prompt": own or {}}, generation=generation)
+        if bundle.network.config.is_encoder_decoder:  # a decoder reads a long example in windows
+            examples = self._fitting(bundle, examples, runtime)
         nats, tokens = self.nats(bundle, examples, runtime)
         size = sum(len(reply.encode()) + 1 for reply in _replies(examples))
         return Measured(examples, [], likelihood.likelihood_scores(nats, tokens, size))
+
+    def _fitting(self, bundle: Bundle, examples: list[Example], runtime: Runtime) -> list[Example]:
+        framing = framing_of(bundle.tokenizer, bundle.info, bundle.generation)
+        window = bundle.info.get("window", bundle.network.config.max_len)
+        kept = [each for each in examples if not self.lessons(framing, [each], window)[2]]
+        if kept and (lost := len(examples) - len(kept)):
+            runtime.note(f"Examples of over {window} tokens, which are not scored: {lost:,}.")
+        return kept or examples  # which `nats` refuses
 
     def closing_work(self, split: str, examples: Held) -> float:
         prompts = likelihood.SAMPLES * examples.tokens / len(examples)

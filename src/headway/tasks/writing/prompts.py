@@ -10,7 +10,7 @@ from headway.checkpoint.folder import Bundle
 from headway.config import Config
 from headway.data.columns import Finder, remembered
 from headway.data.dataset import Dataset, read_with_target
-from headway.data.inputs import Inputs, blank_faults, inputs_of, or_as_plain_text, single
+from headway.data.inputs import Inputs, inputs_of, or_as_plain_text, single, without_blank_rows
 from headway.data.parallel import CHATS, KNOWN_TO_GENERATE, holds_chats, read_prompts
 from headway.data.table import is_headed, is_table, read_table
 from headway.data.text import Text, checked_texts
@@ -54,9 +54,7 @@ class Generating(Trainable):
         column = finder.given(options.text or [], "--text") or finder.named(*CHATS)
         if not column or not holds_chats(table, column[0]):
             inputs = inputs_of(table, options, single(like), ["text", "prompt"])
-            if not isinstance(data, list | tuple):  # a typed "" asks for text from the start
-                inputs.faults = blank_faults(inputs.texts, None) | inputs.faults
-            return inputs
+            return without_blank_rows(inputs, data)
         chats, faults = table.structures(column[0]), dict(table.faults)
         for row, cell in enumerate(chats):
             try:

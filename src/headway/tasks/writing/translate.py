@@ -80,6 +80,8 @@ class Translate(Rewriting):
             start = bases.able_to_spell(start, *sides, runtime)
             assert start.stored is not None
             known = directions(start.stored.info, start.config, start.tokenizer)
+            if presets := start.stored.info.get("presets"):  # those of the base's own base
+                known += directions({"presets": presets}, start.config, start.tokenizer)
             same = [way for way in known if way.serves(*languages)]
             if same and options.prefix is None:
                 prompt["prefix"] = same[0].prefix
