@@ -198,7 +198,8 @@ def test_a_deep_pre_norm_encoder_has_only_its_top_layers_in_int8():
     with fixed_weights(engine):
         assert torch.allclose(network(tokens).logits, expected, atol=0.1)
     kinds = [engine.panels_of(x.feed_forward.output.weight).kind for x in network.encoder.layers]
-    assert [kind == 1 for kind in kinds] == [False] * 2 + [True] * 10
+    assert [kind == 1 for kind in kinds] == [False] * 6 + [True] * 6
+    assert engine.panels_of(network.encoder.layers[-1].self_attention.qkv.weight).kind != 1
 
 
 @given(st.integers(1, 9), st.sampled_from([7, 16, 65, 1000, 50257]), st.integers(1, 7))

@@ -25,8 +25,9 @@ from headway.nn import Packed, Transformer
 from headway.nn.linear import Linear
 from headway.nn.stack import Stack
 
-# In a deep pre-norm encoder, the lower layers' rounding grows until it flips over 1% of labels.
-_TOP_LAYERS_IN_INT8 = 10
+# In a deep pre-norm encoder, rounding in the lower layers or in attention's scores grows until it
+# flips over 1% of labels.
+_DEEP, _TOP_LAYERS_IN_INT8 = 10, 6
 _LEAST_SHARE = 96  # tokens; each share reads all the weights
 
 
@@ -38,7 +39,10 @@ class Engine(Weights):
     def __init__(self, config: Config, arithmetic: str) -> None:
         self.config, half = config, BF16 if HAS_BF16 else FP32
         self.kind = {"fp32": FP32, "bf16": half, "int8": INT8}[arithmetic]
-        self.attention_kind = FP32 if self.kind == FP32 else half
+        self._spared_kind = FP32 if self.kind == FP32 else half
+        is_deep = config.encoder_layers > _DEEP and not config.decoder_layers
+        self._is_delicate = is_deep and config.norm_first
+        self.attention_kind = FP32 if self._is_delicate else self._spared_kind
         # With other sizes, the layers run in PyTorch, and only their products here.
         self.replays = not (config.d_k % PAGE or config.d_model % LANES or config.d_ff % LANES)
         self._store, self._lock = Store(), threading.Lock()
@@ -51,20 +55,21 @@ class Engine(Weights):
         if weight not in self._panels:
             spared = any(weight in each for each in self._spared.values())
             with torch.autocast("cpu", enabled=False):
-                kind = self.attention_kind if spared else self.kind
+                kind = self._spared_kind if spared else self.kind
                 self._panels[weight] = Panels(weight, kind, self._store)
         return self._panels[weight]
 
-    def _spare_lower_layers(self, stack: Stack) -> None:
-        if self.config.norm_first and not self.config.decoder_layers and stack not in self._spared:
-            self._spared[stack] = set(stack.layers[:-_TOP_LAYERS_IN_INT8].parameters())
+    def _spare(self, stack: Stack) -> None:
+        if self._is_delicate and stack not in self._spared:
+            scoring = {x for name, x in stack.named_parameters() if ".qkv." in name}
+            self._spared[stack] = scoring | set(stack.layers[:-_TOP_LAYERS_IN_INT8].parameters())
 
     def take_over(self, network: Transformer, weight: Tensor) -> None:
         """Keep our copy of this weight, if we would make one, and free the weight itself."""
         self._matrices = self._matrices or {
             module.weight for module in network.modules() if isinstance(module, Linear)
         }
-        self._spare_lower_layers(network.stacks[0])
+        self._spare(network.stacks[0])
         tables = [x for x in network.stacks if getattr(x.embedding, "weight", None) is weight]
         if multiplies := weight in self._matrices:
             self.panels_of(weight)
@@ -99,7 +104,7 @@ class Engine(Weights):
 
     def run(self, layers: Callable[..., Tensor], *arguments: Any) -> Tensor:
         stack, x, tokens, causal, memory, source, rotations, bias, cache, only = arguments
-        self._spare_lower_layers(stack)
+        self._spare(stack)
         if not (self.replays and isinstance(tokens, Packed)):
             return layers(*arguments)
         tensors = {"x": x, "memory": memory}
