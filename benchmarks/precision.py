@@ -101,11 +101,16 @@ def encoder_decoders(data: Path, folder: Path) -> None:
 
     for name in "google-t5/t5-small", "google/flan-t5-small":
         _score(name, "BLEU", counts, bleu)
-    articles = list(map(json.loads, _lines(data / "news_summaries/cnndm_100.jsonl")))[:24]
+    summaries(data / "news_summaries/cnndm_100.jsonl", "article", "highlights")
+    summaries(data / "dialogsum/dev.jsonl", "dialogue", "summary")
+
+
+def summaries(path: Path, text: str, reference: str) -> None:
+    rows = list(map(json.loads, _lines(path)))[:300]
 
     def rouges(model: headway.Model) -> list[float]:
-        found = zip(model.summarize([x["article"] for x in articles]), articles, strict=True)
-        return [rouge([x.text], [[each["highlights"]]])["rouge1"] for x, each in found]
+        found = zip(model.summarize([x[text] for x in rows]), rows, strict=True)
+        return [rouge([x.text], [[row[reference]]])["rouge1"] for x, row in found]
 
     _score("facebook/bart-large-cnn", "ROUGE-1", rouges)
 
