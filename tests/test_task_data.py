@@ -339,9 +339,16 @@ def test_words_are_not_tagged_apart_from_their_sentence(name, text, way_out):
     assert len(read_to_tag(name, DataOptions(**way_out), {}).texts) == 2
 
 
+def test_lines_that_end_like_tags_are_still_tagged():
+    name = lines("a.txt", ["Send Ann an e-mail", "Bob made a U-turn"])
+    assert len(read_to_tag(name, DataOptions(), {}).texts) == 2
+
+
 def test_a_chat_and_its_longer_self_stay_on_one_side_of_the_split():
     roles = ["user", "assistant"] * 2
     chats = [[{"role": x, "content": f"{x} {n}"} for x in roles] for n in range(50)]
-    source = read("generate", [{"messages": chat[:end]} for chat in chats for end in (2, 4)])
+    greeting = [{"role": role, "content": "Hi"} for role in roles[:2]]
+    rows = [{"messages": greeting + chat[:end]} for chat in chats for end in (2, 4)]
+    source = read("generate", rows)
     held = hold_out(source, 0.2, 0)
     assert held.any() and (held[::2] == held[1::2]).all()

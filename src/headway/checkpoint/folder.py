@@ -145,9 +145,7 @@ def _settings(bundle: Bundle, family: Family) -> dict[str, Any]:
         numbers = {k: v for k, v in bundle.settings.items() if isinstance(v, int | float)}
         settings |= {key: value for key, value in numbers.items() if _FOR_TRAINING.search(key)}
     settings |= _token_ids(bundle) | family.write(config) | {"dtype": "float32"}
-    if (
-        presets := bundle.info.get("presets")
-    ) and "prompt" not in bundle.info:  # else it has its own
+    if "prompt" not in bundle.info and (presets := bundle.info.get("presets")):
         settings["task_specific_params"] = presets
     if config.head in ("labels", "tags") and (labels := bundle.info.get("labels")):
         if len(labels) != config.num_labels:

@@ -31,14 +31,6 @@ class Example(NamedTuple):
     def characters(self) -> int:
         return len(str(self.text)) + len(self.context)
 
-    @property
-    def opening(self) -> str:
-        """The text, or a chat up to its first reply: logs often hold one at several lengths."""
-        if isinstance(self.text, str):
-            return self.text
-        roles = [message["role"] for message in self.text]
-        return str(self.text[: roles.index("assistant", 1) + 1])
-
 
 @dataclass(eq=False)
 class Dataset:
@@ -94,8 +86,10 @@ class Dataset:
 
     @cached_property
     def originals(self) -> np.ndarray:
-        """For each example, the first that shares its context or, without one, its opening."""
-        return firsts_of(map(cache(text_key), (x.context or x.opening for x in self.examples)))
+        """For each example, the first that shares its context or, without one, its text."""
+        if not isinstance(self.examples[0].text, str):
+            return _longest_forms([example.text for example in self.examples])
+        return firsts_of(map(cache(text_key), (x.context or x.text for x in self.examples)))
 
     def text_keys(self) -> Iterator[tuple[str, str]]:
         return ((text_key(str(each.text)), each.context) for each in self.examples)
@@ -121,6 +115,16 @@ def compact(examples: list[Example]) -> Iterator[list[Any]]:
 
 def expanded(rows: list[list[Any]]) -> list[Example]:
     return [Example(a, b, c if isinstance(c, str) else rows[c][2]) for a, b, c in rows]
+
+
+def _longest_forms(chats: list[Any]) -> np.ndarray:
+    """Logs often hold one chat at several lengths, and those count as copies."""
+    longest, ends = dict[int, int](), [0] * len(chats)  # by the hash of a chat's first messages
+    for number in sorted(range(len(chats)), key=lambda n: -len(chats[n])):
+        for message in chats[number]:
+            ends[number] = hash((ends[number], message["role"], text_key(message["content"])))
+            longest.setdefault(ends[number], number)
+    return firsts_of(str(longest[end]) for end in ends)
 
 
 def text_key(text: str) -> str:

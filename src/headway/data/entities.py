@@ -111,7 +111,9 @@ def _has_a_word_a_row(inputs: Inputs) -> bool:
     """As in CoNLL, or a table that numbers its sentences or tags its words."""
     table, rows = inputs.table, [text.split() for text in inputs.texts[:1000]]
     if table.is_plain:
-        return _holds_single_tags([row[-1] if row[1:] else "?" for row in rows if row])
+        lasts = [row[-1] if row[1:] else "?" for row in rows if row]
+        is_sure = any(x == "O" or x.startswith("B-") for x in lasts)  # e-mail could be a tag
+        return len(lasts) > 1 and is_sure and _holds_single_tags(lasts)
     keys = set(map(name_key, table.header))
     is_word = name_key(inputs.columns["text"][0]) in ("word", "token")
     return is_word and not keys.isdisjoint([*_SENTENCES, *_TARGETS])
