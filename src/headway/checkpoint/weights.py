@@ -24,7 +24,7 @@ from headway.nn import Transformer
 
 Readers = dict[str, Callable[[], Tensor]]  # by stored name; each is called once at most
 
-# Is given each weight without a copy, perhaps in bf16. It must free it or leave it in fp32.
+# Is given each weight without a copy, perhaps in bf16. It may put an fp32 placeholder there.
 Filled = Callable[[Transformer, Tensor], None]
 
 WEIGHT_FILES = (  # in order of preference
@@ -155,6 +155,7 @@ def fill(
             raise ModelError(f"its weights lack {lacking(names[0])[0]}, at odds with config.json")
         if filled:
             filled(network, weight)
+            weight.data = weight.data.float()
     if extra := [name for key, name in unused.items() if not re.match(family.spare, key)]:
         raise ModelError(f"its weights have {min(extra)}, at odds with config.json")
 

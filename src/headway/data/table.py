@@ -130,14 +130,15 @@ def is_headed(data: Data, options: DataOptions) -> bool:
 
 def _has_heading(file: TextFile, names: list[str], options: DataOptions) -> bool:
     """Whether what passes for plain text begins with the text column's name, or as a table does."""
+    if options.format or options.unit:
+        return False
     with file.open() as lines:
         cells, *rows = (_CELL_END.split(lines.readline(10_000)) for _ in range(20))
     wanted = {"text", *(name_key(name) for name in names if name and not name.isdecimal())}
     widths = [len(row) for row in rows if "".join(row).strip()]
     is_grid = 2 * widths.count(len(cells)) > len(widths)
     usual = is_grid and sum(has_name([cell], KNOWN_NAMES) for cell in cells) > 1
-    named = usual or (len(cells) > 1 and has_name(cells, wanted))
-    return named and not (options.format or options.unit)
+    return usual or (len(cells) > 1 and has_name(cells, wanted))
 
 
 def _read_file(

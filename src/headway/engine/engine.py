@@ -77,8 +77,8 @@ class Engine(Weights):
             embedding: Any = (Int8Embedding if self.kind == INT8 else Bf16Embedding)(weight.data)
             for stack in tables:
                 stack.embedding = embedding
-        freed = replaced if tables else multiplies
-        weight.data = placeholder(weight, torch.float32) if freed else weight.data.float()
+        if replaced if tables else multiplies:
+            weight.data = placeholder(weight, torch.float32)
 
     def pool(self) -> Pool:
         return Pool(self.config, self.attention_kind)

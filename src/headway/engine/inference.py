@@ -62,16 +62,12 @@ def straight_to_engine(
     if not engine and arithmetic == "int8":
         raise OptionError("int8 does not work on this CPU. Leave out --precision.")
     with runtime.active():
-        network = read(engine.take_over if engine else _widen)
+        network = read(engine.take_over if engine else lambda *_: None)
     if engine:
         _kept[network] = _Kept({arithmetic: engine}, only=arithmetic)
         if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
             trim(0)  # glibc would keep the memory that the fp32 weights passed through
     return network
-
-
-def _widen(network: Transformer, weight: torch.Tensor) -> None:
-    weight.data = weight.data.float()
 
 
 def release(network: Transformer) -> None:

@@ -270,10 +270,10 @@ def routine(function: Callable[..., None]) -> Any:
 def _load(cache: Any, signature: Any, context: Any) -> Any:
     """None, if the kernel must be compiled."""
     try:
-        if version_info.short != (0, 68):  # known to need none of its compiler, to load a kernel
-            return type(cache).load_overload(cache, signature, context)
-        rtsys.initialize(context)  # half a second sooner than importing all that Numba can compile
-        return cache._load_overload(signature, context)
+        if version_info.short == (0, 68):  # known to need none of its compiler, to load a kernel
+            rtsys.initialize(context)  # half a second sooner than importing all that it can compile
+            return cache._load_overload(signature, context)
+        return type(cache).load_overload(cache, signature, context)
     except (UnpicklingError, EOFError):  # a file was cut short
         cache.flush()
         return None

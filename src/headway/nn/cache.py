@@ -94,9 +94,7 @@ class _Shelf:
 
     def __init__(self) -> None:
         self.lengths = torch.zeros(0, dtype=torch.int64)
-        self.is_triangle = (
-            False  # as a prompt's mask is, which would be huge if it were written out
-        )
+        self.is_triangle = False  # as a prompt's mask is, which would be huge if written out
         self.layers: list[Tensor] = []  # each [keys and values, rows, heads, positions, d_k]
 
     def ask(self, queries: Layout, last: Tensor, order: Tensor | None = None) -> None:

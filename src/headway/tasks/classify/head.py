@@ -34,11 +34,10 @@ def _inherit_head(
     before, kind, names = stored.config, plan.config.label_kind, plan.info["labels"]
     if before.head != "labels":
         return False
-    known = stored.info["labels"]
-    places = [0] if kind == "number" else places_among(names, known)
-    if not inherit_labels(
-        network, stored, places if before.label_kind == kind else [None], runtime
-    ):
+    places: Sequence[int | None] = [None]  # labels of another kind have none
+    if before.label_kind == kind:
+        places = [0] if kind == "number" else places_among(names, stored.info["labels"])
+    if not inherit_labels(network, stored, places, runtime):
         return False
     scale, shift = train.to_results(kind)
     fitting.Affine(1 / scale, -shift / scale).fold_into(network.head)
