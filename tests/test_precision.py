@@ -6,6 +6,7 @@ import json
 import multiprocessing
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +22,7 @@ import headway
 from headway import ModelError, OptionError
 from headway.api import load_briefly
 from headway.engine import Inference, inference
+from headway.kernels import cached
 from headway.nn import Packed
 
 
@@ -220,6 +222,33 @@ def test_a_kernel_whose_cache_is_cut_short_is_compiled_again(tmp_path):
         assert subprocess.check_output(command, env=os.environ | {"NUMBA_CACHE_DIR": "c"}) == b"6\n"
         (cached,) = tmp_path.glob("c/*/*.nbc")
         os.truncate(cached, 100)
+
+
+def test_ctrl_c_while_the_kernels_compile_ends_the_call_once_they_have(model, monkeypatch):
+    def compile_through_a_press(arithmetic):
+        signal.raise_signal(signal.SIGINT)
+        compiled.append(arithmetic)
+        return True
+
+    compiled, handler = [], signal.getsignal(signal.SIGINT)
+    monkeypatch.setattr(inference, "_is_sound", compile_through_a_press)
+    with pytest.raises(KeyboardInterrupt):
+        headway.load(model.folder, precision="int8")
+    assert compiled == ["int8"] and signal.getsignal(signal.SIGINT) is handler
+
+
+def test_kernels_cached_in_a_folder_that_became_read_only_count_as_not_compiled(
+    tmp_path, monkeypatch
+):
+    monkeypatch.delenv("NUMBA_CACHE_DIR", raising=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user"))
+    monkeypatch.setattr(cached, "_HERE", tmp_path / "package")
+    cached.mark_compiled("inference")
+    assert cached.is_compiled("inference") and not (tmp_path / "user").exists()
+    monkeypatch.setattr(os, "access", lambda path, mode: "package" not in path.parts)  # root too
+    assert not cached.is_compiled("inference")
+    cached.mark_compiled("inference")
+    assert cached.is_compiled("inference") and any((tmp_path / "user/numba").iterdir())
 
 
 def test_an_engine_goes_with_its_model(model):
