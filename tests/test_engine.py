@@ -23,6 +23,7 @@ from headway.engine.pages import Pages
 from headway.engine.panels import Int8Embedding
 from headway.kernels import plain, ranking, simd
 from headway.kernels.products import fixed_weights, linear
+from headway.kernels.tiles import INT8
 from headway.nn import Cache, Packed, Transformer
 
 ERRORS = {"fp32": 1e-5, "bf16": 0.015, "int8": 0.04}  # as a share of the result's size
@@ -64,6 +65,20 @@ def test_products_survive_outliers_and_rows_do_not_affect_each_other(arithmetic)
     assert not found[0].any()
     mean = expected.mean(1, keepdim=True)
     assert_near((found - mean)[2:], (expected - mean)[2:], arithmetic)
+
+
+@given(st.integers(1, 40), st.integers(8, 200), st.sampled_from([8, 33, 1100]))
+def test_fp32_keeps_weights_that_were_bf16_in_half_the_bytes_and_loses_nothing(
+    rows, inputs, outputs
+):
+    x, halved = torch.randn(rows, inputs), torch.randn(outputs, inputs).bfloat16().float()
+    whole = halved.clone()
+    whole[-1, -1] = 1.0001
+    with fixed_weights(engine := Engine(TINY, "fp32")):
+        found, other = linear(x, halved, None), linear(x, whole, None)
+    assert 2 * engine.panels_of(halved).size == engine.panels_of(whole).size
+    assert torch.equal(found[:, :-1], other[:, :-1])
+    assert_near(found, x @ halved.T, "fp32")
 
 
 @st.composite
@@ -198,8 +213,8 @@ def test_a_deep_pre_norm_encoder_has_only_its_top_layers_in_int8():
     with fixed_weights(engine):
         assert torch.allclose(network(tokens).logits, expected, atol=0.1)
     kinds = [engine.panels_of(x.feed_forward.output.weight).kind for x in network.encoder.layers]
-    assert [kind == 1 for kind in kinds] == [False] * 6 + [True] * 6
-    assert engine.panels_of(network.encoder.layers[-1].self_attention.qkv.weight).kind != 1
+    assert [kind & INT8 for kind in kinds] == [0] * 6 + [INT8] * 6
+    assert not engine.panels_of(network.encoder.layers[-1].self_attention.qkv.weight).kind & INT8
 
 
 @given(st.integers(1, 9), st.sampled_from([7, 16, 65, 1000, 50257]), st.integers(1, 7))

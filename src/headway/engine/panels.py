@@ -10,7 +10,7 @@ from headway.engine.memory import Store
 from headway.kernels import matmul
 from headway.kernels.launch import launch
 from headway.kernels.simd import LANES, Matrix
-from headway.kernels.tiles import FP32, INT8
+from headway.kernels.tiles import BF16, FP32, HAS_VNNI, INT8, WIDENED
 
 _SAMPLE = 512  # rows
 
@@ -32,18 +32,27 @@ def _signs(width: int) -> Tensor:
     return 2 * coins.float() - 1
 
 
+def _fits_bf16(weight: Tensor) -> bool:
+    """As those do that were stored in it. One row rules most others out."""
+    return all((rows == rows.bfloat16()).all() for rows in (weight[0], *weight.split(_SAMPLE)))
+
+
 class Panels:
     def __init__(self, weight: Tensor, kind: int, store: Store) -> None:
         is_ready = weight.dtype == torch.bfloat16 and not weight.shape[1] % LANES
         weight = weight.detach() if is_ready else whole_vectors(weight)
         self.outputs, self.inputs = weight.shape
-        self.kind, self.store = kind, store
+        self.store = store
         self.centre: Tensor | None = None
         self.factors: Tensor | None = None  # on the inputs; the weights get their inverse
         if kind != FP32:
-            self._balance(weight[:: 1 + len(weight) // _SAMPLE].float())
+            self._balance(weight[:: 1 + len(weight) // _SAMPLE].float(), kind)
+        is_widened = kind == INT8 and not HAS_VNNI
+        if kind == FP32 and _fits_bf16(weight):  # the same sums, from half the bytes
+            kind, is_widened = BF16, True
+        self.kind = kind + is_widened * WIDENED
         count, padded = -(-self.outputs // LANES), -(-self.inputs // matmul.BLOCK) * matmul.BLOCK
-        self.row_bytes, self.size = padded * kind, padded * kind * LANES
+        self.row_bytes, self.size = padded * kind * (1 + is_widened), padded * kind * LANES
         self.address, self.scales = store.take(count * self.size), _floats(count, LANES)
         threads = torch.get_num_threads()
         launch(
@@ -52,7 +61,7 @@ class Panels:
             _floats(threads, 3 * padded + matmul.HEADER), threads,
         )  # fmt: skip
 
-    def _balance(self, sample: Tensor) -> None:
+    def _balance(self, sample: Tensor, kind: int) -> None:
         """Rounding errs in proportion to the sizes of both operands, so take out what we can.
 
         What all rows have in common is multiplied apart, in fp32: it puts GPT-2's logits near -100.
@@ -64,7 +73,7 @@ class Panels:
             self.centre = centre
         else:
             spread += common
-        if self.kind == INT8:
+        if kind == INT8:
             sizes = (spread / spread.mean().clamp(min=1e-30)).clamp(min=1e-4)
             self.factors = sizes.sqrt() * _signs(self.inputs)
 

@@ -32,7 +32,19 @@ from headway.kernels.simd import (
     store,
     sum_lanes,
 )
-from headway.kernels.tiles import FP32, INT8, LINE, ROWS, mix_lanes, prefetch, store_int8, tile
+from headway.kernels.tiles import (
+    BF16,
+    FP32,
+    INT8,
+    LINE,
+    ROWS,
+    WIDENED,
+    mix_lanes,
+    prefetch,
+    store_int8,
+    store_int16,
+    tile,
+)
 
 BLOCK = 64  # inputs are padded to a multiple of this
 HEADER = 64  # bytes before a row of x: its scale, its offset and its shift
@@ -87,18 +99,21 @@ def narrow(
     shift, scale, total = fill(0), np.float32(1), fill(0)
     for column in range(0, width if centre else 0, LANES):
         shift += load(row, 0, column) * load(floats(centre, 0), 0, column)
-    if kind == INT8:
+    if kind & INT8:
         spread = floats(scratch, 0)
         scale = np.float32(max(_spread(row, floats(factors, 0), spread, width), 1e-30) / 127)
         for column in range(0, padded(width), LANES):
             whole = rounded(load(spread, 0, column) * (1 / scale))
-            store_int8(Matrix(values, 0, 1), 0, column, whole + zero)
+            if kind & WIDENED:
+                store_int16(Matrix(values, 0, 2), 0, column, whole)
+            else:
+                store_int8(Matrix(values, 0, 1), 0, column, whole + zero)
             total += whole
     else:
         for column in range(0, padded(width), LANES):
             prefetch(at(row, 1, column))
             value = load(row, 0, column) if column < width else fill(0)
-            store(Matrix(values, 0, kind), 0, column, value)
+            store(Matrix(values, 0, FP32 if kind & WIDENED else kind), 0, column, value)
     put(header, 0, 0, scale)
     put(header, 0, 1, 128 * sum_lanes(total))  # what the weights' zero adds to each product
     put(header, 0, 2, sum_lanes(shift))
@@ -145,7 +160,7 @@ def _activate(x: Any, activation: int, kind: int) -> Any:
     if activation < 3:
         positive = if_less(x, 0.0, 0.0, x)
         return positive if activation == 1 else positive * positive
-    if activation == 3 and kind != FP32:
+    if activation == 3 and kind != FP32 and kind != BF16 + WIDENED:
         return _rough_gelu(x)
     if activation == 3:  # by erfc, to 2e-7 (Abramowitz and Stegun, 7.1.26)
         t = 1 / (1 + _size(x) * (0.3275911 / math.sqrt(2)))

@@ -2,6 +2,8 @@
 
 Both operands are 32-bit words, each holding one fp32 value, two of bf16 or four of int8. The right
 operand lies in panels, `[word, LANES]`, so that one load brings a word of each of LANES outputs.
+For values that the CPU cannot multiply as they are, the left operand has twice the bits, and each
+word of the right one is widened to two as it is loaded.
 """
 
 from typing import Any
@@ -28,9 +30,12 @@ from headway.kernels.simd import (
 )
 
 FP32, BF16, INT8 = 4, 2, 1  # a kind of number goes by its bytes
-ROWS = LANES // 2  # of a tile, whose sums then take half the CPU's vector registers
+WIDENED = 8  # added to the kind of the right operand
+HAS_VNNI = ("avx512vnni" if LANES == 16 else "avxvnni") in FEATURES
+ROWS = 8 if LANES == 16 else 6  # of a tile, whose sums must fit in the CPU's vector registers
 LINE = 4 * LANES  # bytes in a row of a panel
 _BYTE, _WORD, _LONG = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+_SHORTS = ir.VectorType(ir.IntType(16), 2 * LANES)
 
 
 def _dot_fp32(builder: Any, sums: Any, w: Any, x: Any) -> Any:
@@ -43,22 +48,36 @@ def _dot_bf16(builder: Any, sums: Any, w: Any, x: Any) -> Any:
 
 
 def _dot_int8(builder: Any, sums: Any, w: Any, x: Any) -> Any:
-    """w is unsigned and x is signed. All three forms are exact."""
-    if ("avx512vnni" if LANES == 16 else "avxvnni") in FEATURES:
-        return call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", WORDS, sums, w, x)
-    in_pairs = ("avx512bw" if LANES == 16 else "avx2") in FEATURES
-    bits = 16 if in_pairs else 32
-    wide = ir.VectorType(ir.IntType(bits), 32 * LANES // bits)
-    for shift in range(0, bits, 8):
-        a, b = (builder.shl(builder.bitcast(each, wide), wide(shift)) for each in (w, x))
-        a, b = builder.lshr(a, wide(bits - 8)), builder.ashr(b, wide(bits - 8))
+    """w is unsigned and x is signed."""
+    return call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", WORDS, sums, w, x)
+
+
+def _dot_int16(builder: Any, sums: Any, w: Any, x: Any) -> Any:
+    if ("avx512bw" if LANES == 16 else "avx2") in FEATURES:
         name = "llvm.x86.avx512.pmaddw.d.512" if LANES == 16 else "llvm.x86.avx2.pmadd.wd"
-        product = call(builder, name, WORDS, a, b) if in_pairs else builder.mul(a, b)
-        sums = builder.add(sums, product)
+        w, x = (builder.bitcast(each, _SHORTS) for each in (w, x))
+        sums = builder.add(sums, call(builder, name, WORDS, w, x))
+        # Without this empty instruction, LLVM regroups the sums, and runs out of registers.
+        return builder.asm(ir.FunctionType(WORDS, [WORDS]), "", "=v,0", [sums], side_effect=True)
+    for shift in 0, 16:
+        a, b = (builder.ashr(builder.shl(each, WORDS(shift)), WORDS(16)) for each in (w, x))
+        sums = builder.add(sums, builder.mul(a, b))
     return sums
 
 
-_DOTS = {FP32: _dot_fp32, INT8: _dot_int8} | ({BF16: _dot_bf16} if HAS_BF16 else {})
+_DOTS = {FP32: _dot_fp32, BF16 + WIDENED: _dot_fp32}
+_DOTS |= {INT8: _dot_int8} if HAS_VNNI else {INT8 + WIDENED: _dot_int16}
+_DOTS |= {BF16: _dot_bf16} if HAS_BF16 else {}
+
+
+def _widen(builder: Any, kind: int, w: Any, odd: int) -> Any:
+    """The values at even or odd places."""
+    if kind == BF16 + WIDENED:
+        return builder.and_(w, WORDS(-0x10000)) if odd else builder.shl(w, WORDS(16))
+    if kind == INT8 + WIDENED:
+        w = builder.bitcast(w, _SHORTS)
+        w = builder.lshr(w, _SHORTS(8)) if odd else builder.and_(w, _SHORTS(0xFF))
+    return builder.bitcast(w, WORDS)
 
 
 def _prefetch(builder: Any, address: Any, locality: int) -> None:
@@ -71,31 +90,35 @@ def _emit_tile(
     builder: Any, kind: int, rows: int, x: Matrix, w: Matrix, depth: Any, out: Matrix,
     keep: Any, coming: Matrix,
 ) -> None:  # fmt: skip
-    of_sums = WORDS if kind == INT8 else FLOATS
+    is_whole, parts = kind & INT8, 2 if kind & WIDENED else 1
+    of_sums = WORDS if is_whole else FLOATS
     places = [(row, side) for row in range(rows) for side in range(2)]
     outs = {(r, s): pointer(builder, out, _LONG(r), _LONG(s * LANES), FLOATS) for r, s in places}
     sums = {place: cgutils.alloca_once(builder, of_sums) for place in places}
     for place in places:
         builder.store(of_sums(None), sums[place])
-    with builder.if_then(keep if kind != INT8 else cgutils.false_bit):
+    with builder.if_then(cgutils.false_bit if is_whole else keep):
         for place in places:
             before = builder.load(outs[place], align=4)
             builder.store(builder.bitcast(before, of_sums), sums[place])
     with cgutils.for_range(builder, depth) as loop:
-        panels = [builder.load(pointer(builder, w, _LONG(s), loop.index, WORDS), align=4)
+        loaded = [builder.load(pointer(builder, w, _LONG(s), loop.index, WORDS), align=4)
                   for s in range(2)]  # fmt: skip
         soon = builder.add(coming.address, builder.mul(loop.index, coming.column_bytes))
         _prefetch(builder, soon, 2)
         _prefetch(builder, builder.add(soon, coming.row_bytes), 2)
-        for row in range(rows):
-            word = builder.load(pointer(builder, x, _LONG(row), loop.index, _WORD))
-            word = broadcast(builder, word, WORDS)
-            for side, panel in enumerate(panels):
-                total = sums[row, side]
-                builder.store(_DOTS[kind](builder, builder.load(total), panel, word), total)
+        for part in range(parts):
+            panels = [_widen(builder, kind, each, part) for each in loaded]
+            column = builder.add(builder.mul(loop.index, _LONG(parts)), _LONG(part))
+            for row in range(rows):
+                word = builder.load(pointer(builder, x, _LONG(row), column, _WORD))
+                word = broadcast(builder, word, WORDS)
+                for side, panel in enumerate(panels):
+                    total = sums[row, side]
+                    builder.store(_DOTS[kind](builder, builder.load(total), panel, word), total)
     for place in places:
         total = builder.load(sums[place])
-        total = builder.sitofp(total, FLOATS) if kind == INT8 else total
+        total = builder.sitofp(total, FLOATS) if is_whole else total
         builder.store(total, outs[place], align=4)
 
 
@@ -139,6 +162,15 @@ def store_int8(builder: Any, matrix: Matrix, row: Any, column: Any, whole: Any) 
     narrow = ir.VectorType(_BYTE, LANES)
     values = builder.trunc(builder.fptosi(whole, WORDS), narrow)
     builder.store(values, pointer(builder, matrix, row, column, narrow), align=1)
+
+
+@instruction(types.void, Matrix, types.int64, types.int64, Vector)
+def store_int16(builder: Any, matrix: Matrix, row: Any, column: Any, whole: Any) -> None:
+    """Each four in the order that int8 is widened in: the even places, then the odd ones."""
+    order = WORDS([lane + (0, 1, -1, 0)[lane % 4] for lane in range(LANES)])
+    values = builder.trunc(builder.fptosi(whole, WORDS), HALVES)
+    values = builder.shuffle_vector(values, values, order)
+    builder.store(values, pointer(builder, matrix, row, column, HALVES), align=2)
 
 
 @instruction(Vector, Vector, Vector)
