@@ -173,10 +173,12 @@ def decode() -> None:
     _decode("t5-small, beam 4", _checkpoint("t5", "Seq2SeqLM"), "Seq2SeqLM", sources, 4, 3)
 
 
+ROWS = {"fine-tuning": fine_tune, "pretraining": pretrain, "decoding": decode}
 parser = argparse.ArgumentParser(prog="benchmarks.gpu")
 parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
 parser.add_argument("--tiny", action="store_true")
-DEVICE, TINY = vars(parser.parse_args()).values()
+parser.add_argument("rows", nargs="*", default=list(ROWS), help=f"of {', '.join(ROWS)}")
+DEVICE, TINY, CHOSEN = vars(parser.parse_args()).values()
 # With more cards in sight, the Trainer would use them all.
 os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
 if DEVICE == "cuda" and not torch.cuda.is_available():
@@ -188,5 +190,5 @@ card = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU"
 print(f"{card}, torch {torch.__version__}, transformers {transformers.__version__}")
 with tempfile.TemporaryDirectory() as temporary:
     FOLDER = Path(temporary)
-    for row in fine_tune, pretrain, decode:
-        row()
+    for row in CHOSEN:
+        ROWS[row]()

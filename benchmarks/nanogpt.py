@@ -13,6 +13,8 @@ import torch
 from torch.nn.functional import cross_entropy
 from transformers import GPT2Config, GPT2LMHeadModel
 
+from benchmarks.process import BF16
+
 STEPS, WARMUP, BATCH, CONTEXT, RATE = 2000, 100, 12, 64, 1e-3
 tuned = "--tuned" in sys.argv  # bf16 and fused AdamW, which the recipe does not have
 
@@ -42,7 +44,7 @@ for step in range(STEPS):
     for group in optimizer.param_groups:
         group["lr"] = RATE * ((step + 1) / (WARMUP + 1) if step < WARMUP else 0.1 + 0.9 * cosine)
     windows = train[torch.randint(len(train) - CONTEXT, (BATCH, 1)) + torch.arange(CONTEXT + 1)]
-    with torch.autocast("cpu", torch.bfloat16, enabled=tuned):
+    with torch.autocast("cpu", torch.bfloat16, enabled=tuned and BF16):
         loss = cross_entropy(model(windows[:, :-1]).logits.flatten(0, 1), windows[:, 1:].flatten())
     loss.backward()
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

@@ -101,16 +101,20 @@ def encoder_decoders(data: Path, folder: Path) -> None:
 
     for name in "google-t5/t5-small", "google/flan-t5-small":
         _score(name, "BLEU", counts, bleu)
-    summaries(data / "news_summaries/cnndm_100.jsonl", "article", "highlights")
-    summaries(data / "dialogsum/dev.jsonl", "dialogue", "summary")
+    for name, text, summary in (
+        ("news_summaries/cnndm_100.jsonl", "article", "highlights"),
+        ("dialogsum/dev.jsonl", "dialogue", "summary"),
+    ):
+        _summaries([(x[text], x[summary]) for x in map(json.loads, _lines(data / name))][:300])
+    # A BBC article's headline and first paragraph sum up the rest.
+    articles = [x.split("\n\n") for x in texts.column(data / "bbc_news/test.csv")]
+    _summaries([("\n\n".join(x[2:]), " ".join(x[:2])) for x in articles if len(x) > 3][:300])
 
 
-def summaries(path: Path, text: str, reference: str) -> None:
-    rows = list(map(json.loads, _lines(path)))[:300]
-
+def _summaries(pairs: list[tuple[str, str]]) -> None:
     def rouges(model: headway.Model) -> list[float]:
-        found = zip(model.summarize([x[text] for x in rows]), rows, strict=True)
-        return [rouge([x.text], [[row[reference]]])["rouge1"] for x, row in found]
+        found = zip(model.summarize([text for text, _ in pairs]), pairs, strict=True)
+        return [rouge([x.text], [[reference]])["rouge1"] for x, (_, reference) in found]
 
     _score("facebook/bart-large-cnn", "ROUGE-1", rouges)
 
@@ -124,6 +128,7 @@ def memory(data: Path, folder: Path) -> None:
     compile_kernels()
     for name in (
         SST2,
+        "answerdotai/ModernBERT-base",
         "openai-community/gpt2",
         "HuggingFaceTB/SmolLM2-135M",
         "facebook/bart-large-cnn",

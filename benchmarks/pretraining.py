@@ -11,7 +11,7 @@ def shakespeare(data: Path, folder: Path) -> None:
     files = texts.write(texts.shakespeare(data), folder)
     compile_kernels()
     seconds, _ = _baseline("nanoGPT's recipe", files)
-    _baseline("  with bf16 and fused AdamW", files, "--tuned")
+    _baseline("  the same, tuned", files, "--tuned")
     _headway("Headway, 1/16 of the time", files, seconds / 16, seconds)
     _headway("Headway, 1/8 of the time", files, seconds / 8, seconds, target=2.72)
     _headway("Headway, the same time", files, seconds, seconds, target=2.22)

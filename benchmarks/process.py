@@ -8,6 +8,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
+from headway.runtime import has_bf16
+
+# Emulated bf16 would only slow a tuned peer down.
+BF16 = has_bf16(torch.device("cpu"))
+QUICKEST = torch.bfloat16 if BF16 else torch.float32
 # What the headway command sets for itself, given to its peers too.
 _ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": str(1 << 29), "MALLOC_MMAP_THRESHOLD_": str(1 << 25)}
 _ALLOCATOR["THP_MEM_ALLOC_ENABLE"] = "1"

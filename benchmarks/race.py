@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks.process import report
+from benchmarks.process import QUICKEST, report
 
 
 class Contender(NamedTuple):
@@ -74,7 +74,8 @@ def operations_a_second(precision: str) -> float:
         x, weight = x.to(torch.int8), weight.to(torch.int8)
         seconds = _best_seconds(lambda: torch._int_mm(x, weight.T), 30)
     else:
-        x, weight = x.bfloat16(), torch.ops.mkldnn._reorder_linear_weight(weight.bfloat16(), 2048)
+        x, weight = x.to(QUICKEST), weight.to(QUICKEST)
+        weight = torch.ops.mkldnn._reorder_linear_weight(weight, 2048)
         product = torch.ops.mkldnn._linear_pointwise
         seconds = _best_seconds(lambda: product(x, weight, None, "none", [], ""), 30)
     return 2 * 2048 * 768 * 3072 / seconds
@@ -88,8 +89,11 @@ def bytes_a_second() -> float:
 
 def ceilings(operations: float, weights_read: float = 0) -> dict[str, float]:
     """Items a second, if each takes so many operations and reads so many weights from memory."""
+    sizes = {"auto": QUICKEST.itemsize}
+    if torch.cpu.get_capabilities().get("avx512_vnni"):  # else torch has no quick int8 product
+        sizes["int8"] = 1
     return {
         name: 1
         / max(operations / operations_a_second(name), size * weights_read / bytes_a_second())
-        for name, size in (("auto", 2), ("int8", 1))
+        for name, size in sizes.items()
     }

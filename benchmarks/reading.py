@@ -10,11 +10,12 @@ import transformers
 
 import headway
 from benchmarks import peers, texts
+from benchmarks.process import QUICKEST
 from benchmarks.race import Contender, Lap, ceilings, race, show
 from headway.checkpoint.stored import Stored
 
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-SORTED, ONNX, CT2 = "transformers, sorted bf16", "ONNX Runtime int8", "CTranslate2 int8"
+SORTED, ONNX, CT2 = "transformers, sorted", "ONNX Runtime int8", "CTranslate2 int8"
 
 
 def briefly_trained(base: str, data: Path, folder: Path, steps: int = 40) -> str:
@@ -62,9 +63,9 @@ def _classify_with(title: str, name: str, data: Path, folder: Path) -> None:
     articles = tokenizer(texts.column(data / "bbc_news/test.csv"), add_special_tokens=False)
     long = [tokenizer.decode(ids[:505]) for ids in articles.input_ids if len(ids) > 505][:24]
     pipeline = transformers.pipeline("text-classification", name, dtype=torch.float32, device="cpu")
-    half = transformers.AutoModelForSequenceClassification.from_pretrained(name, dtype="bfloat16")
+    tuned = transformers.AutoModelForSequenceClassification.from_pretrained(name, dtype=QUICKEST)
     batched = {
-        SORTED: peers.forward(half, lambda out, _: out.logits.argmax(-1).tolist()),
+        SORTED: peers.forward(tuned, lambda out, _: out.logits.argmax(-1).tolist()),
         ONNX: peers.onnx_classifier(name, folder),
         CT2: peers.ctranslate2_classifier(name, folder),
     }
@@ -100,8 +101,8 @@ def _beside_transformers(
     name: str, kind: str, items: Sequence, size: int, ours: Callable, theirs: Callable
 ) -> None:
     """The peer stops at its logits, and makes no spans or entities of them."""
-    half = getattr(transformers, kind).from_pretrained(name, dtype="bfloat16")
-    work = peers.in_sorted_batches(name, size, peers.forward(half, theirs))
+    tuned = getattr(transformers, kind).from_pretrained(name, dtype=QUICKEST)
+    work = peers.in_sorted_batches(name, size, peers.forward(tuned, theirs))
     laps = race(items, _ours(name, ours) | {SORTED: Contender(work)})
     expected = ours(headway.load(name, precision="fp32", quiet=True), items)
 

@@ -17,6 +17,8 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
+from benchmarks.process import BF16
+
 warnings.filterwarnings("ignore", "enable_nested_tensor")
 STARTED = time.monotonic()
 PAD, START, END = range(3)
@@ -89,7 +91,7 @@ for step, (source, target) in enumerate(batches(pairs)):
         print(f"{step * BATCH / len(pairs):.1f} epochs", file=sys.stderr)
         break
     optimizer.param_groups[0]["lr"] = RATE * min((step + 1) / 200, 1, (1 - done) / 0.6)
-    with torch.autocast("cpu"):
+    with torch.autocast("cpu", enabled=BF16):
         hidden = network.write(target[:, :-1], network.read(source), source)
         logits = (hidden @ network.tokens.weight.T).flatten(0, 1)
         wanted = target[:, 1:].flatten()

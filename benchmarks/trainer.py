@@ -14,6 +14,8 @@ import torch
 import transformers
 from transformers import DataCollatorForSeq2Seq, DataCollatorForTokenClassification
 
+from benchmarks.process import BF16
+
 parser = argparse.ArgumentParser()
 parser.add_argument("task")
 parser.add_argument("base")
@@ -121,7 +123,7 @@ class Stopwatch(transformers.TrainerCallback):
 
 
 with tempfile.TemporaryDirectory() as folder:
-    tuning = {"bf16": True, "train_sampling_strategy": "group_by_length"} if arguments.tuned else {}
+    tuning = {"bf16": BF16, "train_sampling_strategy": "group_by_length"} if arguments.tuned else {}
     settings = transformers.TrainingArguments(
         folder,
         per_device_train_batch_size=arguments.batch_size,

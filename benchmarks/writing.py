@@ -13,11 +13,13 @@ import transformers
 import headway
 from benchmarks import peers, texts
 from benchmarks.llama import Llama
+from benchmarks.process import QUICKEST
 from benchmarks.race import Contender, Lap, ceilings, race, show
 from headway.checkpoint.stored import Stored
 from headway.tasks.writing.metrics import rouge
 
-FP32, BF16, CT2, LLAMA = "transformers", "transformers bf16", "CTranslate2 int8", "llama.cpp Q8_0"
+FP32, TUNED = "transformers", "transformers, tuned"
+CT2, LLAMA = "CTranslate2 int8", "llama.cpp Q8_0"
 _NEW = 64
 
 
@@ -35,7 +37,7 @@ def _generate_with(name: str, data: Path, folder: Path) -> None:
     ours = {x: headway.load(name, precision=x, quiet=True) for x in ("auto", "int8", "fp32")}
     networks = {
         label: transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
-        for label, dtype in ((FP32, "float32"), (BF16, "bfloat16"))
+        for label, dtype in ((FP32, "float32"), (TUNED, QUICKEST))
     }
     ct2 = peers.ctranslate2_model("Generator", name, folder)
     layers, head = config.layers * config.layer_weights, config.vocab_size * config.d_model
@@ -91,8 +93,8 @@ def _generate_with(name: str, data: Path, folder: Path) -> None:
     targets = {"auto": {FP32: 3}, "int8": {LLAMA: 1.5, CT2: 2}}
     compare("one stream", short[:1], _NEW, {}, targets)
     compare("one stream, sampled", short[:1], _NEW, {"top_k": 50, "top_p": 0.9}, targets)
-    compare("16 streams", short, _NEW, {}, {"auto": {BF16: 2}, "int8": {LLAMA: 1.5, CT2: 1.5}})
-    compare("a long prompt", long, 1, {}, {"auto": {BF16: 1.3}, "int8": {LLAMA: 1.5, CT2: 1.5}})
+    compare("16 streams", short, _NEW, {}, {"auto": {TUNED: 2}, "int8": {LLAMA: 1.5, CT2: 1.5}})
+    compare("a long prompt", long, 1, {}, {"auto": {TUNED: 1.3}, "int8": {LLAMA: 1.5, CT2: 1.5}})
 
 
 def beams(data: Path, folder: Path) -> None:
