@@ -1,6 +1,5 @@
 import os
 import random
-import sys
 from functools import cache
 from pydoc_data.topics import topics
 
@@ -16,10 +15,6 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # each has one core, as do the commands
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 
-if "gpu" not in sys.argv:  # the other tests are of the CPU
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    torch.backends.mps.is_available = lambda: False
-
 settings.register_profile("quick", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("quick")
 
@@ -27,6 +22,12 @@ SENTENCES = ["The cat sat on the mat.", "The dog chased a red ball.", "Birds sin
 CPU_OF_2013 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}
 CPU_OF_2013 |= {"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
 SMALL = {"layers": 2, "width": 32, "heads": 2, "context_length": 32, "precision": "fp32"}
+
+
+def pytest_configure(config):
+    if config.option.markexpr != "gpu":  # the other tests are of the CPU
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        torch.backends.mps.is_available = lambda: False
 
 
 @pytest.fixture(autouse=True)

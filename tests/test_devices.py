@@ -3,14 +3,19 @@
 import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jobs
 import pytest
 import torch
+from torch.nn import functional as F
+from torch.testing import assert_close
 
 import headway
-from headway import OptionError
+from headway import OptionError, kernels
+from headway.engine.graphs import Graphs
+from headway.kernels import Layout, plain
 from headway.options import RuntimeOptions
 from headway.runtime import Runtime, device_for
 from headway.training.passes import Passes
@@ -96,6 +101,71 @@ def test_by_default_cuda_learns_as_in_fp32_and_no_pass_waits(zoo, name, monkeypa
     exact, usual = ([x["loss"] for x in each._bundle.history if "loss" in x] for each in models)
     assert usual == pytest.approx(exact, rel=0.05)
     assert next(models[1].network.parameters()).is_cuda
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("causal, reach", [(False, None), (True, None), (False, 3), (True, 0)])
+@pytest.mark.parametrize("d_k, kv_heads", [(8, 4), (24, 2), (64, 1), (128, 4), (10, 4)])
+@pytest.mark.parametrize("lengths", [[1], [70, 70], [300, 1, 17, 128]])
+def test_cudas_attention_and_its_gradients(causal, reach, d_k, kv_heads, lengths):
+    def results(attend, device, dtype):
+        leaf = projected.to(device, dtype).requires_grad_()
+        q, k, v = leaf.split([4, kv_heads, kv_heads], dim=1)
+        found = attend(q, k, v, layout, layout, causal, reach, 0.2)
+        return found, *torch.autograd.grad(found, leaf, pull.to(found))
+
+    layout, pull = Layout(lengths), torch.randn(sum(lengths), 4, d_k)
+    projected = torch.randn(sum(lengths), 4 + 2 * kv_heads, d_k).bfloat16()
+    found = results(kernels.packed_attention, "cuda", torch.bfloat16)
+    for ours, exact in zip(
+        found, results(plain.packed_attention, "cpu", torch.double), strict=True
+    ):
+        assert (ours.cpu() - exact).norm() < 0.01 * exact.norm()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("size, smoothing", [(7, 0.0), (8192, 0.1), (50_257, 0.1)])
+def test_tritons_loss_and_its_gradient(dtype, size, smoothing):
+    pytest.importorskip("triton")
+    from headway.kernels.triton_loss import cross_entropy
+
+    padded = (torch.randn(300, size + 47) * 5 - 100).to("cuda", dtype)
+    targets, before = torch.randint(size, [300], device="cuda"), padded.clone()
+    targets[::7] = -100
+    exact = padded[:, :size].double().requires_grad_()
+    losses = F.cross_entropy(exact, targets, reduction="none").float()
+    F.cross_entropy(exact, targets, reduction="sum", label_smoothing=smoothing).backward()
+    assert_close(cross_entropy(padded[:, :size], targets, False, smoothing), losses)
+    assert torch.equal(padded, before)
+    assert_close(cross_entropy(padded[:, :size], targets, True, smoothing), losses)
+    assert_close(padded, torch.cat([exact.grad.to(dtype), before[:, size:]], 1))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["talker", "rewriter"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 0, "repetition_penalty": 1.5},
+        {"seed": 1, "top_k": 20, "top_p": 0.9},
+        {"beams": 3, "no_repeat_ngram": 2},
+    ],
+)
+def test_cuda_decodes_as_the_cpu_does_and_keeps_its_graphs(zoo, name, options, monkeypatch):
+    def texts(model):
+        lengths = {"min_new_tokens": 20, "max_new_tokens": 30}
+        return [x.text for x in model.generate(jobs.TEXTS[:5], **lengths | options)]
+
+    recordings, record = [], Graphs._record
+    monkeypatch.setattr(Graphs, "_record", lambda *x: recordings.append(1) or record(*x))
+    exact, model = (headway.load(zoo[name], device=x, precision="fp32") for x in ("cpu", "cuda"))
+    assert texts(model) == texts(model) == (expected := texts(exact))
+    assert (count := len(recordings))
+    assert texts(model) == expected
+    assert len(recordings) == count
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(texts, [model] * 8)) == [expected] * 8
 
 
 @pytest.mark.gpu

@@ -1,5 +1,6 @@
 """The engine's products, attention, cache and ranking, against plain PyTorch."""
 
+import copy
 import os
 import platform
 import random
@@ -7,6 +8,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -19,10 +21,12 @@ from torch.testing import assert_close
 import headway
 from headway.config import Config
 from headway.engine.engine import Engine
+from headway.engine.graphs import Graphs
 from headway.engine.pages import Pages
 from headway.engine.panels import Int8Embedding
+from headway.engine.slots import Slots
 from headway.kernels import plain, ranking, simd
-from headway.kernels.products import fixed_weights, linear
+from headway.kernels.products import casting, fixed_weights, linear
 from headway.kernels.tiles import INT8
 from headway.nn import Cache, Packed, Transformer
 
@@ -141,21 +145,49 @@ def test_a_replay_gives_what_the_layers_do(network, arithmetic, counts):
 
 @given(st.one_of(networks(0, 2), networks(1, 1)), arithmetics, st.integers(0, 99))
 def test_pages_agree_with_the_plain_cache_as_rows_join_leave_and_branch(network, arithmetic, seed):
-    engine, draw = Engine(network.config, arithmetic), random.Random(seed)
-    if not engine.replays:
-        return
+    def logits(tokens, source, cache):
+        with fixed_weights(engine):
+            return network(tokens, source=source, cache=cache).logits
 
-    def step(plain_cache, pages, counts, has_source):
+    if (engine := Engine(network.config, arithmetic)).replays:
+        pool = engine.pool()
+        step = as_the_plain_cache(network, lambda: Pages(pool), logits, arithmetic, seed, 12)
+        step(lambda draw: draw.randint(1, 100))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@given(st.one_of(networks(0, 2), networks(1, 1)), st.booleans(), st.integers(0, 99))
+def test_slots_agree_with_the_plain_cache_as_their_pool_fills_and_grows(
+    device, network, bf16, seed
+):
+    def logits(tokens, source, cache):
+        with fixed_weights(graphs), casting(device, bf16):
+            inputs = {"source": source and source.to(device), "cache": cache}
+            return there(tokens.to(device), **inputs).logits.cpu()
+
+    there, dtype = copy.deepcopy(network).to(device), torch.bfloat16 if bf16 else torch.float32
+    graphs, arithmetic = (
+        Graphs(network.config, dtype, torch.device(device)),
+        "bf16" if bf16 else "fp32",
+    )
+    with patch("headway.engine.slots._FEWEST_SLOTS", 1):
+        as_the_plain_cache(network, lambda: Slots(graphs.pool), logits, arithmetic, seed, 40)
+
+
+def as_the_plain_cache(network, new_cache, logits, arithmetic, seed, steps):
+    """Returns a function for one more step, given how many tokens each row gets."""
+    draw = random.Random(seed)
+
+    def step(plain_cache, cache, counts, has_source):
         tokens = random_tokens(counts)
         source = random_tokens([draw.randint(1, 70) for _ in counts]) if has_source else None
         expected = network(tokens, source=source, cache=plain_cache).logits
-        with fixed_weights(engine):
-            assert_near(network(tokens, source=source, cache=pages).logits, expected, arithmetic)
+        assert_near(logits(tokens, source, cache), expected, arithmetic)
 
-    caches = Cache(), Pages(pool := engine.pool())
-    for number in range(12):
+    caches = Cache(), new_cache()
+    for number in range(steps):
         if number % 5 == 0:
-            fresh, counts = (Cache(), Pages(pool)), [draw.randint(1, 90) for _ in range(2)]
+            fresh, counts = (Cache(), new_cache()), [draw.randint(1, 90) for _ in range(2)]
             step(*fresh, counts, network.config.is_encoder_decoder)
             for cache, other in zip(caches, fresh, strict=True):
                 cache.join(other)
@@ -163,7 +195,7 @@ def test_pages_agree_with_the_plain_cache_as_rows_join_leave_and_branch(network,
         for cache in caches:
             cache.keep(rows)
         step(*caches, [1] * len(rows), False)
-    step(*caches, [draw.randint(1, 100) for _ in rows], False)
+    return lambda count: step(*caches, [count(draw) for _ in rows], False)
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5, 16])

@@ -31,8 +31,8 @@ class Runtime:
             raise OptionError(
                 "--precision int8 is for the CPU. Leave it out, or pass --device cpu."
             )
-        if self.device.type != "cpu" and options.device in (None, "auto") and not self.quiet:
-            _say_untested(self.device.type)
+        if self.device.type == "mps" and options.device in (None, "auto") and not self.quiet:
+            _say_mps_is_untested()
         self.dtype = torch.bfloat16 if self.bf16 else torch.float32
         self.latest_arithmetic = self.arithmetic  # of a job; in auto, a small one stays in fp32
         # Larger passes leave the CPU's cache and gain nothing.
@@ -115,8 +115,8 @@ class Runtime:
 
 
 @cache
-def _say_untested(kind: str) -> None:
-    print(f"Using {kind}, on which Headway is untested. --device cpu avoids it.", file=sys.stderr)
+def _say_mps_is_untested() -> None:
+    print("Using mps, on which Headway is untested. --device cpu avoids it.", file=sys.stderr)
 
 
 @contextmanager

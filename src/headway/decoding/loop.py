@@ -16,6 +16,7 @@ from headway.nn import Cache, Packed, Transformer
 from headway.runtime import Runtime
 
 MAX_ROWS = 256
+_ROOMY_CARD = 20e9  # free bytes, with which a GPU takes four times as many rows
 _CACHE_BYTES = 1 << 30  # no more sequences join a cache of about this size
 _USUAL_NEW_TOKENS = 128
 
@@ -50,6 +51,8 @@ class Decoder:
         self._new_tokens = self.context if lasting else _USUAL_NEW_TOKENS
         a_token = 8 * config.decoder_layers * (config.kv_heads or config.num_heads) * config.d_k
         self._most_tokens = max(_CACHE_BYTES, runtime.memory() // 4 if lasting else 0) // a_token
+        is_roomy = runtime.device.type == "cuda" and runtime.memory() > _ROOMY_CARD
+        self._most_rows = MAX_ROWS * (4 if is_roomy else 1)
 
     def wait_until(self, ready: Callable[[], bool]) -> None:
         while not ready():
@@ -100,7 +103,8 @@ class Decoder:
         hidden = self.network.hidden_states(tokens, source=source, cache=cache)
         if len(tokens.ids) > len(rows):
             hidden = hidden[tokens.layout.offsets[1:] - 1]
-        return self.network.head(hidden).float().cpu()
+        logits = self.network.head(hidden).float()
+        return logits if logits.is_cuda else logits.cpu()
 
     def _rows_that_stay(self) -> list[Row]:
         """Finished rows leave. So do rows whose context is full, to come back with half of it."""
@@ -133,7 +137,7 @@ class Decoder:
             longest = max(longest, self._size(sequence))
             to_read = max(to_read, len(sequence.source or sequence.prompt))
             share = 1.0 if joining else 0.8
-            full = rows > share * MAX_ROWS or rows * longest > share * self._most_tokens
+            full = rows > share * self._most_rows or rows * longest > share * self._most_tokens
             if (full and self.running) or len(joining) * to_read > self.runtime.tokens_at_once:
                 break
             joining.append(sequence)
@@ -143,7 +147,7 @@ class Decoder:
     def share_of(self, sequence: Sequence) -> float:
         """How much of a full batch it takes up."""
         rows = sequence.settings.num_beams
-        return max(rows / MAX_ROWS, rows * self._size(sequence) / self._most_tokens)
+        return max(rows / self._most_rows, rows * self._size(sequence) / self._most_tokens)
 
     def _size(self, sequence: Sequence) -> float:
         """About how many tokens each of its rows will hold."""
@@ -179,11 +183,15 @@ def _extend(rows: list[Row], first: int, logits: Tensor, inference: Inference) -
 
 
 def _branch(rows: list[Row], log_odds: np.ndarray, likeliest: np.ndarray) -> None:
-    totals = log_odds + np.array([[beam.score] for _, beam in rows], np.float32)
-    choices: dict[Sequence, list[Any]] = defaultdict(list)
-    for (sequence, beam), scores, tokens in zip(
-        rows, totals.tolist(), likeliest.tolist(), strict=True
-    ):
-        choices[sequence] += [(*choice, beam) for choice in zip(scores, tokens, strict=True)]
-    for sequence, own in choices.items():
-        sequence.branch(own)
+    """Ranks the choices of all sequences in one sort: by sequence, and then by total score."""
+    beams, count = np.fromiter((beam for _, beam in rows), object), likeliest.shape[1]
+    totals = (log_odds + np.array([beam.score for beam in beams], np.float32)[:, None]).ravel()
+    numbers: dict[Sequence, int] = {}
+    owners = np.repeat([numbers.setdefault(sequence, len(numbers)) for sequence, _ in rows], count)
+    order = np.lexsort((-totals, owners))
+    scores, tokens, parents = (
+        x[order].tolist() for x in (totals, likeliest.ravel(), beams.repeat(count))
+    )
+    ends = np.bincount(owners).cumsum().tolist()
+    for sequence, own in zip(numbers, map(slice, [0, *ends], ends), strict=True):
+        sequence.branch(zip(scores[own], tokens[own], parents[own], strict=True))

@@ -1,14 +1,16 @@
 """Choosing the next token from its logits."""
 
 import math
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Self
 
 import numpy as np
 from torch import Tensor
 
 from headway.errors import OptionError
-from headway.kernels import plain
+from headway.kernels import plain, sent
 from headway.options import DecodingOptions
 
 _STORED_AS = {"no_repeat_ngram": "no_repeat_ngram_size"}
@@ -82,23 +84,28 @@ def _way_of_choosing(options: DecodingOptions, stored: dict[str, Any]) -> dict[s
 
 def constrain(scores: Tensor, settings: Sampling, rows: list[tuple[list[int], list[int]]]) -> None:
     """In place, on `[rows, vocabulary]`. Each row has its prompt and the tokens that followed."""
-    table = scores.numpy()
+
+    def places_of(tokens: Sequence[Collection[int]]) -> tuple[Tensor, Tensor]:
+        """The row and the column of each of each row's tokens."""
+        owners = np.repeat(np.arange(len(tokens)), list(map(len, tokens)))
+        columns = np.fromiter(chain(*tokens), np.int64)
+        return sent(owners, scores.device), sent(columns, scores.device)
+
+    if (penalty := settings.repetition_penalty) != 1:
+        seen = scores[places := places_of([{*prompt, *generated} for prompt, generated in rows])]
+        scores[places] = (seen / penalty).where(seen > 0, seen * penalty)
     if settings.suppress_tokens:
-        table[:, settings.suppress_tokens] = -math.inf
-    for row, (prompt, generated) in zip(table, rows, strict=True):
-        if (penalty := settings.repetition_penalty) != 1:
-            seen = row[ids := list({*prompt, *generated})]
-            row[ids] = np.where(seen > 0, seen / penalty, seen * penalty)
-        if settings.no_repeat_ngram_size:
-            row[_would_repeat(prompt + generated, settings.no_repeat_ngram_size)] = -math.inf
-        if len(generated) < settings.min_new_tokens:
-            row[list(settings.eos_token_id)] = -math.inf
-        forced = () if generated else settings.forced_bos_token_id
-        if len(generated) == settings.max_new_tokens - 1:
-            forced = settings.forced_eos_token_id or forced
-        if forced:
-            row[:] = -math.inf
-            row[list(forced)] = 0
+        scores[:, settings.suppress_tokens] = -math.inf
+    if size := settings.no_repeat_ngram_size:
+        scores[places_of([_would_repeat(x + y, size) for x, y in rows])] = -math.inf
+    lengths = [len(generated) for _, generated in rows]
+    if min(lengths) < (least := settings.min_new_tokens):
+        scores[places_of([settings.eos_token_id * (n < least) for n in lengths])] = -math.inf
+    first, last = settings.forced_bos_token_id, settings.forced_eos_token_id
+    forced = [last * (n == settings.max_new_tokens - 1) or first * (n == 0) for n in lengths]
+    if any(forced):
+        scores[(places := places_of(forced))[0]] = -math.inf
+        scores[places] = 0
 
 
 def _would_repeat(tokens: list[int], size: int) -> list[int]:
@@ -121,6 +128,6 @@ def choose(
     As each row brings its own draw, its token does not depend on the other rows.
     """
     if settings.temperature < 1e-5:
-        return logits.numpy().argmax(axis=-1).tolist()
+        return (logits.numpy() if logits.is_cpu else logits).argmax(-1).tolist()  # NumPy is quicker
     temperature = min(settings.temperature, 1e30)
     return ranking.sample(logits, draws, temperature, settings.top_k, settings.top_p)

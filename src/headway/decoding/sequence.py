@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -44,11 +44,11 @@ class Sequence:
         if token not in self.settings.eos_token_id:
             self.generated.append(token)
 
-    def branch(self, choices: list[tuple[float, int, Beam]]) -> None:
-        """A step of beam search, from each beam's likeliest next tokens and their total scores."""
+    def branch(self, choices: Iterable[tuple[float, int, Beam]]) -> None:
+        """A step of beam search, from its beams' next tokens and total scores, the best first."""
         settings, length = self.settings, len(self.beams[0].tokens) + 1
         width, self.beams = settings.num_beams, []
-        for rank, (score, token, beam) in enumerate(sorted(choices, key=lambda x: -x[0])):
+        for rank, (score, token, beam) in enumerate(choices):
             if len(self.beams) == width or (score == -math.inf and rank):
                 break
             if not (reason := self._ends(length, token)):

@@ -7,15 +7,17 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, finalize
 
 import torch
 from torch import nn
 
 from headway import kernels
 from headway.config import Config
+from headway.engine.graphs import Graphs
+from headway.engine.slots import Slots
 from headway.errors import OptionError
 from headway.kernels import plain
 from headway.kernels.cached import is_compiled, mark_compiled
@@ -39,6 +41,7 @@ class _Kept:
     engines: dict[str, "Engine"] = field(default_factory=dict)  # by arithmetic
     seconds: float = 0.0  # spent without one
     only: str | None = None  # the arithmetic of an engine that has taken the weights over
+    idle_graphs: dict[bool, Graphs] = field(default_factory=dict)  # by whether they are in bf16
 
 
 _kept: WeakKeyDictionary[Transformer, _Kept] = WeakKeyDictionary()
@@ -179,12 +182,29 @@ class Inference:
 
     def new_cache(self) -> Any:
         """A `Cache`, or the engine's form of one."""
+        if graphs := self._graphs:
+            return Slots(graphs.pool)
         if not (self.engine and self._replays):
             return Cache()
         from headway.engine.pages import Pages
 
         self._pool = self._pool or self.engine.pool()
         return Pages(self._pool)
+
+    @cached_property
+    def _graphs(self) -> Graphs | None:
+        """Ours alone while we last, and then the next job's."""
+        if self.runtime.device.type != "cuda" or not _is_as_built(self.network):
+            return None
+        idle, dtype = (
+            (self._kept or _Kept()).idle_graphs,
+            torch.bfloat16 if self._bf16 else torch.float32,
+        )
+        self._weights = graphs = idle.pop(self._bf16, None) or Graphs(
+            self.network.config, dtype, self.runtime.device
+        )
+        finalize(self, idle.setdefault, self._bf16, graphs)
+        return graphs
 
     @contextmanager
     def active(self) -> Iterator[None]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from headway.kernels import plain
+from headway.kernels import cuda, plain
 from headway.kernels.cached import is_compiled, mark_compiled
 from headway.kernels.layout import Layout
 from headway.kernels.layout import sent as sent
@@ -84,14 +84,16 @@ def packed_attention(
     scale: float | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
-    forms = _forms.get()
+    forms = cuda if query.is_cuda else _forms.get()
     return forms.packed_attention(query, key, value, queries, keys, causal, reach, scale, bias)
 
 
 def cross_entropy(
     logits: Tensor, targets: Tensor, gradient: bool, smoothing: float = 0.0
 ) -> Tensor:
-    return _forms.get().cross_entropy(logits, targets, gradient, smoothing)
+    return (cuda if logits.is_cuda else _forms.get()).cross_entropy(
+        logits, targets, gradient, smoothing
+    )
 
 
 def total_norm(tensors: list[Tensor]) -> Tensor:

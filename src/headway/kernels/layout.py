@@ -23,6 +23,7 @@ class Layout:
         self.offsets = np.concatenate([[0], self.lengths.cumsum()])
         self.longest = int(self.lengths.max())
         self.is_rectangle = self.longest * len(self.lengths) == int(self.offsets[-1])
+        self._sent_offsets: dict[torch.device, Tensor] = {}
 
     @cached_property
     def rows(self) -> Tensor:
@@ -34,6 +35,11 @@ class Layout:
         """For each token, its place within its sequence."""
         starts = np.repeat(self.offsets[:-1], self.lengths)
         return torch.from_numpy(np.arange(len(starts)) - starts)
+
+    def offsets_on(self, device: torch.device) -> Tensor:
+        if device not in self._sent_offsets:
+            self._sent_offsets[device] = sent(self.offsets.astype(np.int32), device)
+        return self._sent_offsets[device]
 
     def mask(self, device: torch.device) -> Tensor:
         """`[sequences, longest]`, true at real tokens."""

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from headway import kernels
 from headway.kernels.products import linear
@@ -81,19 +82,24 @@ class _LossWithGradient(torch.autograd.Function):
         device = hidden.device.type
         casting = torch.is_autocast_enabled(device)
         matrix = _centred(weight, torch.get_autocast_dtype(device) if casting else weight.dtype)
+        # A GPU's quickest products need round sizes, which a vocabulary such as GPT-2's lacks.
+        more = -len(weight) % 64 if weight.is_cuda else 0
+        matrix = F.pad(matrix, (0, 0, 0, more)) if more else matrix
+        padded_bias = None if bias is None else F.pad(bias, (0, more))
         weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         bias_grad = weight.new_zeros(len(weight)) if ctx.needs_input_grad[2] else None
         total, hidden_grads = weight.new_zeros(()), list[Tensor]()
         for rows, wanted in _chunks(weight, hidden.to(matrix.dtype), targets):
-            logits = torch.nn.functional.linear(rows, matrix, bias)
+            padded = F.linear(rows, matrix, padded_bias)
+            logits = padded[:, : len(weight)]
             total += kernels.cross_entropy(logits, wanted, True, smoothing).sum()
             if weight_grad is not None:
-                for block in _blocks(weight):
+                for block in _blocks(matrix):
                     add = weight_grad[block].add_ if hidden_grads else weight_grad[block].copy_
-                    add(logits[:, block].T @ rows)
+                    add((padded[:, block].T @ rows)[: len(weight)])
             if bias_grad is not None:
                 bias_grad += logits.sum(0, dtype=bias_grad.dtype)
-            hidden_grads.append(logits @ matrix)
+            hidden_grads.append(padded @ matrix)
         ctx.grads = torch.cat(hidden_grads).to(hidden.dtype), weight_grad, bias_grad
         return total
 

@@ -1,7 +1,7 @@
 """What each hot operation computes, in plain PyTorch. Tuned forms are tested against these."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -129,19 +129,21 @@ def log_odds(logits: Tensor) -> Tensor:
 def likeliest(scores: Tensor, count: int) -> tuple[np.ndarray, np.ndarray]:
     """Each row's highest scores, the best first, and their places."""
     top = scores.topk(count)
-    return top.values.numpy(), top.indices.numpy()
+    return top.values.numpy(force=True), top.indices.numpy(force=True)
 
 
 def sample(
     logits: Tensor, draws: list[float], temperature: float, top_k: int, top_p: float
 ) -> list[int]:
     """A token for each row, given a uniform draw from [0, 1) for each."""
-    odds = (logits / temperature).softmax(dim=-1)
+    # A GPU sums in no fixed order, so in fp32 a total could seem to rise at a token without odds.
+    odds = (logits / temperature).softmax(dim=-1, dtype=None if logits.is_cpu else torch.float64)
     if top_k or top_p < 1:
         # NumPy sorts values without their indices, many times faster than torch sorts both.
-        falling = torch.from_numpy(np.sort(odds.numpy()))[:, -top_k:].flip(-1)
+        rising = torch.from_numpy(np.sort(odds.numpy())) if odds.is_cpu else odds.sort().values
+        falling = rising[:, -top_k:].flip(-1)
         odds *= odds >= falling.gather(1, _reaching(falling, top_p))
-    return _reaching(odds, torch.tensor(draws)[:, None]).flatten().tolist()
+    return _reaching(odds, odds.new_tensor(draws)[:, None]).flatten().tolist()
 
 
 def _reaching(odds: Tensor, share: Tensor | float) -> Tensor:
@@ -152,7 +154,9 @@ def _reaching(odds: Tensor, share: Tensor | float) -> Tensor:
 
 
 def total_norm(tensors: list[Tensor]) -> Tensor:
-    return torch.stack([torch.linalg.vector_norm(x, dtype=torch.float32) for x in tensors]).norm()
+    kinds = dict.fromkeys(x.dtype for x in tensors)  # a GPU takes all of one kind at once
+    groups = ([x for x in tensors if x.dtype == kind] for kind in kinds)
+    return torch.stack([y for x in groups for y in torch._foreach_norm(x, 2, torch.float32)]).norm()
 
 
 class AdamSlot(NamedTuple):
@@ -176,14 +180,17 @@ class AdamStep(NamedTuple):
 
 def adam(slots: list[AdamSlot], step: AdamStep) -> None:
     """One step, in place. The gradients may be overwritten."""
+    if not slots:
+        return
     if slots[1:] and sum(slot.weight.numel() for slot in slots) > _WEIGHTS_AT_ONCE:
         adam(slots[: len(slots) // 2], step)
         adam(slots[len(slots) // 2 :], step)
         return
-    means, variances = [x.mean.float() for x in slots], [x.variance.float() for x in slots]
+    means, variances = _in_fp32([x.mean for x in slots]), _in_fp32([x.variance for x in slots])
+    torch._foreach_mul_(grads := _in_fp32([x.grad for x in slots]), step.grad_scale)
     torch_adam(
         [slot.weight for slot in slots],
-        [slot.grad.float().mul_(step.grad_scale) for slot in slots],
+        grads,
         means,
         variances,
         [],
@@ -198,8 +205,20 @@ def adam(slots: list[AdamSlot], step: AdamStep) -> None:
         amsgrad=False,
         maximize=False,
     )
-    for slot, mean, variance in zip(slots, means, variances, strict=True):
-        slot.mean.copy_(mean)  # nothing to do, unless they are kept in bf16
-        slot.variance.copy_(variance)
-        if slot.copy is not None:
-            slot.copy.copy_(slot.weight)
+    kept = [x.mean for x in slots] + [x.variance for x in slots] + [x.copy for x in slots]
+    _copy_each(kept, means + variances + [x.weight for x in slots])
+
+
+def _in_fp32(tensors: list[Tensor]) -> list[Tensor]:
+    wide = [
+        x if x.dtype == torch.float32 else torch.empty_like(x, dtype=torch.float32) for x in tensors
+    ]
+    _copy_each(wide, tensors)
+    return wide
+
+
+def _copy_each(places: Sequence[Tensor | None], tensors: list[Tensor]) -> None:
+    """In one call, as a GPU would spend longer on launching each copy than on making it."""
+    pairs = [(x, y) for x, y in zip(places, tensors, strict=True) if x is not None and x is not y]
+    if pairs:
+        torch._foreach_copy_([x for x, _ in pairs], [y for _, y in pairs])
