@@ -73,6 +73,10 @@ def dropout(x: Tensor, rate: float, residual: Tensor | None = None) -> Tensor:
     return _forms.get().dropout(x, rate, residual)
 
 
+def _forms_for(x: Tensor) -> Any:
+    return cuda if (forms := _forms.get()) is plain and x.is_cuda else forms
+
+
 def packed_attention(
     query: Tensor,
     key: Tensor,
@@ -84,16 +88,14 @@ def packed_attention(
     scale: float | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
-    forms = cuda if query.is_cuda else _forms.get()
+    forms = _forms_for(query)
     return forms.packed_attention(query, key, value, queries, keys, causal, reach, scale, bias)
 
 
 def cross_entropy(
     logits: Tensor, targets: Tensor, gradient: bool, smoothing: float = 0.0
 ) -> Tensor:
-    return (cuda if logits.is_cuda else _forms.get()).cross_entropy(
-        logits, targets, gradient, smoothing
-    )
+    return _forms_for(logits).cross_entropy(logits, targets, gradient, smoothing)
 
 
 def total_norm(tensors: list[Tensor]) -> Tensor:
