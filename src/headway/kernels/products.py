@@ -17,6 +17,7 @@ _USUAL_ROWS = 128
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and all(
     hasattr(torch.ops.mkldnn, name) for name in ("_reorder_linear_weight", "_linear_pointwise")
 )
+_LAYS_OUT_BF16 = _HAS_ONEDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 class Weights:
@@ -37,7 +38,8 @@ class OneDNNWeights(Weights):
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, outputs: slice | None) -> Any:
         weight, bias = _rows(weight, bias, outputs)
-        casting, lays_out = torch.is_autocast_enabled(x.device.type), _HAS_ONEDNN and x.is_cpu
+        casting = torch.is_autocast_enabled(x.device.type)
+        lays_out = x.is_cpu and (_LAYS_OUT_BF16 if casting else _HAS_ONEDNN)
         if not (casting or lays_out):
             return F.linear(x, weight, bias)
         dtype = torch.get_autocast_dtype(x.device.type) if casting else weight.dtype
