@@ -1,4 +1,4 @@
-"""The few hot operations. Each runs its plain definition unless `tuned()` is in force."""
+"""The few hot operations. On the CPU, each runs its plain definition unless `tuned()` is on."""
 
 import warnings
 from collections.abc import Iterator
