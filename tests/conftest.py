@@ -27,7 +27,7 @@ SMALL = {"layers": 2, "width": 32, "heads": 2, "context_length": 32, "precision"
 def pytest_configure(config):
     if config.option.markexpr != "gpu":  # the other tests are of the CPU
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-        torch.backends.mps.is_available = lambda: False
+        torch.backends.mps.is_available = cache(lambda: False)  # torch reads its __wrapped__
 
 
 @pytest.fixture(autouse=True)

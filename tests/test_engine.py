@@ -213,7 +213,7 @@ def test_the_number_of_threads_changes_nothing(threads, counts, layers):
         expected = results()
         torch.set_num_threads(threads)
         try:
-            assert all(map(torch.equal, results(), expected))
+            assert all(map(torch.equal, results(), expected, strict=True))
         finally:
             torch.set_num_threads(before)
 

@@ -230,7 +230,7 @@ def test_labels_are_read_as_a_pipeline_reads_them(copy_of, settings, kind, label
     assert (Stored("m").config.label_kind, Stored("m").info["labels"]) == (kind, labels)
 
 
-@pytest.mark.parametrize("form", ["bf16", "shards", "pickle", "old pickle", "pickled shards"])
+@pytest.mark.parametrize("form", ["bf16", "shards", "pickle", "pickled shards"])
 def test_every_form_of_weight_file(copy_of, form):
     theirs = their_network(folder := copy_of("qwen2"), "generate")
     (folder / "model.safetensors").unlink()
@@ -246,10 +246,19 @@ def test_every_form_of_weight_file(copy_of, form):
         index = json.dumps({"metadata": {}, "weight_map": shards})
         (folder / "pytorch_model.bin.index.json").write_text(index)
     else:
-        zipped = form == "pickle"
-        torch.save(state, folder / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
+        torch.save(state, folder / "pytorch_model.bin")
     save_folder(check(folder, "generate").bundle(), folder)
     assert [path.name for path in folder.glob("*model*")] == ["model.safetensors"]
+
+
+def test_the_oldest_pickles_are_refused_with_a_remedy_that_works(copy_of):
+    state = their_network(folder := copy_of("qwen2"), "generate").state_dict()
+    (folder / "model.safetensors").unlink()
+    torch.save(state, file := folder / "pytorch_model.bin", _use_new_zipfile_serialization=False)
+    with pytest.raises(ModelError, match=r"before PyTorch 1\.6.*torch\.save"):
+        Stored(folder).network()
+    torch.save(torch.load(file, weights_only=False), file)
+    check(folder, "generate")
 
 
 def _as_old_bert(tensors):

@@ -116,8 +116,11 @@ def test_a_request_never_names_a_file_or_a_model_to_load(server, zoo):
 
 
 def test_the_openai_client_completes_streams_and_stops(client, local):
-    settings = {"temperature": 1, "seed": 5}
-    expected = local["talker"].generate("The name", max_new_tokens=30, **settings)
+    for seed in range(20):  # some end early
+        settings = {"temperature": 1, "seed": seed}
+        expected = local["talker"].generate("The name", max_new_tokens=30, **settings)
+        if expected.finish_reason == "length":
+            break
     asked = {"model": "talker", "prompt": "The name", "max_tokens": 30, **settings}
     whole = client.completions.create(**asked)
     assert (whole.choices[0].text, whole.choices[0].finish_reason) == (expected.text, "length")

@@ -322,7 +322,7 @@ def test_the_header_can_be_overruled():
         ("a.csv", "text,label\n" + 'a","b\n' * 5000, "unclosed quotes"),
         ("a.json", "[" * 100_000, "nested over 100"),
         ("a.json", "[" * 200 + "]" * 200, "nested over 100"),
-        ("a.json", '[{"text": "a"},\n]', "line 2"),
+        ("a.json", '[{"text": "a"},\n]', "trailing comma.*line 1"),
         ("a.json", '{"text": ["a"], "label": []}', "do not make one table"),
         ("a.json", "3", "not a table"),
         ("a.jsonl", "nonsense\nmore", "No line"),

@@ -8,7 +8,7 @@ from contextlib import suppress
 from copy import copy
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any, Protocol, Self, TypeVar, overload
+from typing import Any, Protocol, Self, overload
 
 import torch
 
@@ -56,10 +56,8 @@ from headway.views.attention import Attention, attention_of
 from headway.views.files import check_page
 from headway.views.report import Report, command_for
 
-Result = TypeVar("Result")
 
-
-class _Verb(Protocol[Result]):
+class _Verb[Result](Protocol):
     @overload
     def __call__(self, text: str = ..., context: str = ..., /, **options: Any) -> Result: ...
     @overload
@@ -68,7 +66,7 @@ class _Verb(Protocol[Result]):
     def __call__(self, *chats_or_tables: Any, **options: Any) -> Any: ...
 
 
-def _gives(result: type[Result]) -> Callable[[Any], _Verb[Result]]:
+def _gives[Result](result: type[Result]) -> Callable[[Any], _Verb[Result]]:
     """Tells editors and type checkers what a verb returns."""
     return lambda method: method
 

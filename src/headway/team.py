@@ -6,15 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, distributed
 
 from headway.errors import HeadwayError, TrainingFailed
-
-Result = TypeVar("Result")
 
 _FOR_EQUAL_WORK = timedelta(minutes=15)  # after which a silent process counts as failed
 _FOR_THE_FIRST = timedelta(days=1)  # it alone reads and tokenizes the data
@@ -26,7 +24,7 @@ class Team:
     def __init__(self, rank: int = 0, size: int = 1, patient: Any = None) -> None:
         self.rank, self.size, self.is_first, self._patient = rank, size, rank == 0, patient
 
-    def by_first(self, work: Callable[[], Result]) -> Result:
+    def by_first[Result](self, work: Callable[[], Result]) -> Result:
         """Only the first process does it. All get its result, or its error."""
         if self.size == 1:
             return work()
@@ -41,11 +39,14 @@ class Team:
             raise outcome[1]
         return outcome[0]
 
-    def shared(self, items: Any, work: Callable[[Any], Sequence[Result]]) -> Sequence[Result]:
+    def shared[Result](
+        self, items: Any, work: Callable[[Any], Sequence[Result]]
+    ) -> Sequence[Result]:
         """A result for each item. Each process works on every n-th."""
         if self.size == 1:
             return work(items)
-        own, shares = items[self.rank :: self.size], [list[Result]()] * self.size
+        own = items[self.rank :: self.size]
+        shares: list[Sequence[Result]] = [[]] * self.size
         distributed.all_gather_object(shares, work(own) if len(own) else [], self._patient)
         return [shares[place % self.size][place // self.size] for place in range(len(items))]
 

@@ -51,7 +51,7 @@ class Source(ABC):
         """Whatever goes wrong in this block is put down to the file that was opened last."""
         try:
             yield
-        except (SourceError, MemoryError):
+        except SourceError, MemoryError:
             raise
         except HeadwayError as error:
             raise SourceError(f"Cannot load {self.given}: {str(error).rstrip('.')}.") from None

@@ -22,10 +22,10 @@ from headway.errors import ModelError
 from headway.kernels.products import placeholder
 from headway.nn import Transformer
 
-Readers = dict[str, Callable[[], Tensor]]  # by stored name; each is called once at most
+type Readers = dict[str, Callable[[], Tensor]]  # by stored name; each is called once at most
 
 # Is given each weight without a copy, perhaps in bf16. It may put an fp32 placeholder there.
-Filled = Callable[[Transformer, Tensor], None]
+type Filled = Callable[[Transformer, Tensor], None]
 
 WEIGHT_FILES = (  # in order of preference
     "model.safetensors",
@@ -69,8 +69,14 @@ def stored_tensors(source: Source, mapped: bool = False) -> Iterator[Readers]:
 
 
 def _unpickle(path: Path) -> dict[str, Tensor]:
+    if not zipfile.is_zipfile(path):
+        raise ModelError(
+            f"{path.name} is damaged, or in the format from before PyTorch 1.6, which cannot be "
+            "read safely. If you trust it, open it with torch.load(weights_only=False) and save "
+            "it again with torch.save"
+        )
     try:
-        return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        return torch.load(path, "cpu", weights_only=True, mmap=True)
     except UnpicklingError:
         raise ModelError(f"{path.name} is damaged, or holds more than tensors") from None
 

@@ -35,7 +35,10 @@ def main() -> None:
         show.discard_output()
         sys.exit(1)
     finally:
-        gc.freeze()  # spares the interpreter a last walk through all of torch's objects
+        if "triton" in sys.modules:  # it reports objects that are left at the exit as leaks
+            gc.unfreeze()
+        else:
+            gc.freeze()  # spares the interpreter a last walk through all of torch's objects
 
 
 def _as_ctrl_c(number: int, frame: FrameType | None) -> None:

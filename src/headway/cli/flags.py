@@ -3,16 +3,16 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import fields
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import typer
 
 from headway.options import Options, flag, kind_of
 
-Command = TypeVar("Command", bound=Callable[..., None])
 
-
-def with_flags(*groups: type[Options]) -> Callable[[Command], Command]:
+def with_flags[Command: Callable[..., None]](
+    *groups: type[Options],
+) -> Callable[[Command], Command]:
     """Replace a command's `**options` with a flag for each field of the groups."""
 
     def decorate(command: Command) -> Command:

@@ -36,7 +36,7 @@ class Table:
     header_guessed: bool = False
     is_plain: bool = False  # a text file, whose lines are the rows
     types: dict[int, Any] = field(default_factory=dict)  # Arrow's, by column, where known
-    first: "Table | None" = None  # of the parts of a long file; its cells choose the columns of all
+    first: Table | None = None  # of the parts of a long file; its cells choose the columns of all
 
     def column(self, index: int) -> list[str]:
         cells = (row[index] for row in self.rows)

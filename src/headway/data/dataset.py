@@ -51,7 +51,7 @@ class Dataset:
         faults: dict[int, str],
         columns: dict[str, Any],
         group: int | None,
-    ) -> "Dataset":
+    ) -> Dataset:
         found, faults = {}, dict(faults)
         for place in range(len(table.rows)):
             try:

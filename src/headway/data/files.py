@@ -31,7 +31,7 @@ class NotText(DataError):
 
 def find_files(
     name: str | os.PathLike[str], options: DataOptions
-) -> tuple[list["TextFile"], list[str]]:
+) -> tuple[list[TextFile], list[str]]:
     """The text of a file, a folder or standard input (-), and the folder's binary files."""
     if not is_folder(name):
         return [TextFile(Source(name), options.encoding)], []

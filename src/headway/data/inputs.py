@@ -23,7 +23,7 @@ class Inputs:
     columns: dict[str, Any]
 
     @classmethod
-    def of(cls, texts: list[Any], pairs: list[str] | None = None) -> "Inputs":
+    def of(cls, texts: list[Any], pairs: list[str] | None = None) -> Inputs:
         return cls(Table("The list", [], [], []), texts, pairs, {}, [], {})
 
     def usable(self, faults: dict[int, str]) -> list[int]:

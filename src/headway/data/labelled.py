@@ -42,7 +42,7 @@ class Labelled:
     @cached_property
     def summary(self) -> dict[str, Any]:
         """It is published with the model, so it quotes no row and no path."""
-        counts = []
+        counts: list[int] = []
         if self.kind != "number":
             several = self.kind == "multi"
             counts = (self.targets.sum(0) if several else np.bincount(self.targets)).tolist()

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from decimal import Decimal
 from functools import partial
-from itertools import chain, islice
+from itertools import batched, chain
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -184,8 +184,7 @@ def _write_parquet(
     import pyarrow.parquet
 
     def batches() -> Iterator[list[Any]]:
-        coming = rows()
-        while batch := list(islice(coming, 8 * _BATCH)):
+        for batch in batched(rows(), 8 * _BATCH, strict=False):
             columns = enumerate(zip(*batch, strict=True))
             yield [list(cells if index in types else map(plain, cells)) for index, cells in columns]
 
@@ -202,7 +201,7 @@ def _write_parquet(
                 if widest:
                     pyarrow.parquet.write_table(wider.empty_table(), pyarrow.MockOutputStream())
                 kinds[index] = wider.types[0]
-            except (pyarrow.ArrowException, ValueError, TypeError, OverflowError):
+            except pyarrow.ArrowException, ValueError, TypeError, OverflowError:
                 kinds[index] = None
     stored = [pyarrow.string() if kind is None else kind for kind in kinds]
     whole = pyarrow.schema(zip(map(_storable, header), stored, strict=True))
@@ -211,7 +210,7 @@ def _write_parquet(
             for index in (index for index, kind in enumerate(kinds) if kind is None):
                 columns[index] = [None if x is None else _storable(x) for x in columns[index]]
             writer.write_table(
-                pyarrow.table(list(map(pyarrow.array, columns, stored)), schema=whole)
+                pyarrow.table(list(map(pyarrow.array, columns, stored, strict=True)), schema=whole)
             )
 
 

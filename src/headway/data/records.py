@@ -16,7 +16,7 @@ from headway.errors import DataError
 MAX_NESTING = 100
 _PART_ROWS = 100_000  # repeated cells take little room in Parquet
 _DECODER = json.JSONDecoder(strict=False)
-Names = Collection[str] | None  # as `from_grid` takes them
+type Names = Collection[str] | None  # as `from_grid` takes them
 
 
 def read_json(

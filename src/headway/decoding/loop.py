@@ -3,6 +3,7 @@
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
+from itertools import pairwise, starmap
 from typing import Any, Protocol
 
 import numpy as np
@@ -20,7 +21,7 @@ _ROOMY_CARD = 20e9  # free bytes, with which a GPU takes four times as many rows
 _CACHE_BYTES = 1 << 30  # no more sequences join a cache of about this size
 _USUAL_NEW_TOKENS = 128
 
-Row = tuple[Sequence, Beam]
+type Row = tuple[Sequence, Beam]
 
 
 class Loop(Protocol):
@@ -193,5 +194,5 @@ def _branch(rows: list[Row], log_odds: np.ndarray, likeliest: np.ndarray) -> Non
         x[order].tolist() for x in (totals, likeliest.ravel(), beams.repeat(count))
     )
     ends = np.bincount(owners).cumsum().tolist()
-    for sequence, own in zip(numbers, map(slice, [0, *ends], ends), strict=True):
+    for sequence, own in zip(numbers, starmap(slice, pairwise([0, *ends])), strict=True):
         sequence.branch(zip(scores[own], tokens[own], parents[own], strict=True))

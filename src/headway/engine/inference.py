@@ -38,7 +38,7 @@ _VALUES_AT_ONCE = 320 * 768  # of a thread's share of a pass, which stays in the
 
 @dataclass
 class _Kept:
-    engines: dict[str, "Engine"] = field(default_factory=dict)  # by arithmetic
+    engines: dict[str, Engine] = field(default_factory=dict)  # by arithmetic
     seconds: float = 0.0  # spent without one
     only: str | None = None  # the arithmetic of an engine that has taken the weights over
     idle_graphs: dict[bool, Graphs] = field(default_factory=dict)  # by whether they are in bf16
@@ -77,7 +77,7 @@ def release(network: Transformer) -> None:
     _kept.pop(network, None)
 
 
-def new_engine(config: Config, arithmetic: str, runtime: Runtime) -> "Engine | None":
+def new_engine(config: Config, arithmetic: str, runtime: Runtime) -> Engine | None:
     if not is_compiled("inference"):
         runtime.note("Compiling the CPU kernels. This takes some seconds, and is done only once.")
     with deferring_ctrl_c() as ctrl_c:  # Numba would swallow it, or be left half imported
@@ -157,11 +157,11 @@ class Inference:
         self._pool: Any = None
 
     @classmethod
-    def without_end(cls, network: Transformer, runtime: Runtime) -> "Inference":
+    def without_end(cls, network: Transformer, runtime: Runtime) -> Inference:
         """For small passes, so many that any preparation repays itself."""
         return cls(network, runtime, tokens=1e9, passes=1e9)
 
-    def _engine(self, arithmetic: str, seconds: float) -> "Engine | None":
+    def _engine(self, arithmetic: str, seconds: float) -> Engine | None:
         runtime, kept = self.runtime, self._kept
         if runtime.device.type != "cpu":
             return None

@@ -25,7 +25,7 @@ class Plan(NamedTuple):
     held: Any = None  # all that the table points to
 
     @classmethod
-    def of(cls, queries: Layout, keys: Layout) -> "Plan":
+    def of(cls, queries: Layout, keys: Layout) -> Plan:
         """Without a cache."""
         table = np.zeros((len(keys.lengths), 7), np.int64)
         table.T[:4] = queries.offsets[:-1], queries.lengths, keys.offsets[:-1], keys.lengths
@@ -57,7 +57,7 @@ class Page:
 class Row:
     length: int = 0
     pages: list[Page] = field(default_factory=list)
-    source: "Row | None" = None
+    source: Row | None = None
     origin: Page | None = None  # the next run fills our last page from this one
 
 
@@ -126,10 +126,10 @@ class Pages:
             taken.add(number)
             self.rows.append(row)
 
-    def join(self, other: "Pages") -> None:
+    def join(self, other: Pages) -> None:
         self.rows += other.rows
 
-    def layer(self, index: int) -> "tuple[LayerPages, LayerPages | None]":
+    def layer(self, index: int) -> tuple[LayerPages, LayerPages | None]:
         own, source = (LayerPages(x, index, self.pool.key_width) for x in (OWN_PLAN, SOURCE_PLAN))
         return own, source if SOURCE_PLAN in self.plans else None
 

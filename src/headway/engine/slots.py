@@ -86,7 +86,7 @@ class Table:
         self.lengths = self.lengths[rows]
         self.slots = self.slots[rows, : self.width]
 
-    def join(self, other: "Table") -> None:
+    def join(self, other: Table) -> None:
         self.lengths = np.concatenate([self.lengths, other.lengths])
         self.slots = np.concatenate([each._fitted(self.width) for each in (self, other)])
 
@@ -125,7 +125,7 @@ class Slots:
         self.attention = [Opening(tokens, keys, table.start(keys)) for table, keys in read]
         return tokens
 
-    def layer(self, index: int) -> "tuple[LayerSlots, LayerSlots | None]":
+    def layer(self, index: int) -> tuple[LayerSlots, LayerSlots | None]:
         own, *source = (LayerSlots(each, self.pool.memory[index]) for each in self.attention)
         return own, source[0] if source else None
 
@@ -136,7 +136,7 @@ class Slots:
         for table in self.tables:
             table.keep(rows if len(table.lengths) else [])
 
-    def join(self, other: "Slots") -> None:
+    def join(self, other: Slots) -> None:
         for ours, theirs in zip(self.tables, other.tables, strict=True):
             ours.join(theirs)
 
@@ -149,7 +149,7 @@ class Opening:
     keys: Packed
     new: Tensor  # the slot of each key
 
-    def attend(self, q: Tensor, layer: "LayerSlots", scale: float, bias: Tensor | None) -> Tensor:
+    def attend(self, q: Tensor, layer: LayerSlots, scale: float, bias: Tensor | None) -> Tensor:
         layouts, causal = (self.queries.layout, self.keys.layout), self.queries is self.keys
         return kernels.packed_attention(q, *layer.latest, *layouts, causal, None, scale, bias)
 
@@ -162,7 +162,7 @@ class Step:
         self.new = self._slots.gather(1, self._last)[:, 0]
         self._mask: Tensor | None = None  # every layer has the same
 
-    def attend(self, q: Tensor, layer: "LayerSlots", scale: float, bias: Tensor | None) -> Tensor:
+    def attend(self, q: Tensor, layer: LayerSlots, scale: float, bias: Tensor | None) -> Tensor:
         (rows, width), memory = self._slots.shape, layer.memory
         both = memory.index_select(0, self._slots.flatten()).unflatten(0, (rows, width))
         keys, values = both.permute(2, 0, 3, 1, 4)  # [rows, heads, keys, d_k]

@@ -7,7 +7,7 @@ kernels, and writes down each call. Activations and residuals join the product b
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from operator import mul
+from math import sumprod
 from typing import Any, Self
 
 import numpy as np
@@ -24,7 +24,7 @@ from headway.kernels.simd import LANES
 # What is counted anew for each run: three kinds of rows, then the sequences of attention's plans.
 TOKENS, SOURCE, CHOSEN, OWN_PLAN, SOURCE_PLAN, CHOSEN_PLAN = range(6)
 _EVERYWHERE = 1 << 40
-View = tuple[int, int]  # an address, and the bytes of a row
+type View = tuple[int, int]  # an address, and the bytes of a row
 
 
 @dataclass(eq=False)
@@ -38,7 +38,7 @@ class Buffer:
 class Symbol:
     """Some columns of a buffer. It has as much of `Tensor` as the layers use."""
 
-    tape: "Tape"
+    tape: Tape
     buffer: Buffer
     width: int
     first: int = 0
@@ -57,7 +57,7 @@ class Symbol:
     def flatten(self, dim: int) -> Self:
         return replace(self, head=0)
 
-    def __getitem__(self, rows: Tensor) -> "Symbol":
+    def __getitem__(self, rows: Tensor) -> Symbol:
         out, chosen = self.tape.new(self, rows=CHOSEN), self.tape.given("only")
         return self.tape.add(program.GATHER, out, x=self, y=chosen)
 
@@ -192,15 +192,15 @@ class Program:
 
     def run(self, given: dict[str, View], bounds: list[list[int]], longest: int = 0) -> Tensor:
         """`bounds` has, for each kind of row, where every share begins and the last one ends."""
-        counts = bounds[-1]
+        counts = bounds[-1][:OWN_PLAN]  # plans have no buffers
         result = torch.empty(counts[self.rows], self.width, dtype=torch.float32, device="cpu")
         given["result"] = result.data_ptr(), 4 * self.width
         threads = torch.get_num_threads()
         scratch = aligned(max(paged.scratch_bytes(longest, self._d_k), 4 * self._widest) + 4096)
         before = (len(bounds) - 1) * program.COUNTERS + threads * scratch
-        _held, address = workspace(before + sum(map(mul, self._row_bytes, counts)))
+        _held, address = workspace(before + sumprod(self._row_bytes, counts))
         views = [(0, 0), *map(given.__getitem__, self.names)]
-        starts = [address + before + sum(map(mul, each, counts)) for each in self._starts]
+        starts = [address + before + sumprod(each, counts) for each in self._starts]
         views += [(starts[slot] + first, row_bytes) for slot, first, row_bytes in self._views]
         tables = np.array(views, np.int64), np.array(bounds, np.int64)
         start(program.run, self.steps, *tables, address, scratch, threads)

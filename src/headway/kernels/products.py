@@ -4,13 +4,11 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import wraps
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-
-Method = TypeVar("Method", bound=Callable[..., Tensor])
 
 _USUAL_ROWS = 128
 # oneDNN's operators are private, so they are reached from this file alone.
@@ -93,7 +91,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, outputs: slice | None
     return _in_force().linear(x, weight, bias, outputs)
 
 
-def replayable(layers: Method) -> Method:
+def replayable[Method: Callable[..., Tensor]](layers: Method) -> Method:
     """Lets `headway.engine` record what this does once, and then repeat it without Python."""
 
     @wraps(layers)

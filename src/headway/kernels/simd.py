@@ -274,7 +274,7 @@ def _load(cache: Any, signature: Any, context: Any) -> Any:
             rtsys.initialize(context)  # half a second sooner than importing all that it can compile
             return cache._load_overload(signature, context)
         return type(cache).load_overload(cache, signature, context)
-    except (UnpicklingError, EOFError):  # a file was cut short
+    except UnpicklingError, EOFError:  # a file was cut short
         cache.flush()
         return None
 

@@ -36,5 +36,5 @@ def cross_entropy(logits: Tensor, targets: Tensor, gradient: bool, smoothing: fl
     (rows, size), losses = logits.shape, logits.new_empty(len(logits), dtype=torch.float32)
     arguments = logits, logits.stride(0), size, targets.contiguous(), losses, float(smoothing)
     with torch.cuda.device(logits.device):
-        _row_loss[(rows,)](*arguments, gradient, _BLOCK, num_warps=16)
+        _row_loss[(rows,)](*arguments, gradient, _BLOCK, num_warps=16, enable_fp_fusion=True)
     return losses

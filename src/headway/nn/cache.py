@@ -55,7 +55,7 @@ class Cache:
             self.sources.ask(Layout(np.bincount(of_token)), last, order)
         return tokens
 
-    def layer(self, index: int) -> "tuple[LayerCache, LayerCache | None]":
+    def layer(self, index: int) -> tuple[LayerCache, LayerCache | None]:
         """For self-attention, and for any cross-attention."""
         crossing = LayerCache(self.sources, index) if self._source_of else None
         return LayerCache(self.own, index), crossing
@@ -75,7 +75,7 @@ class Cache:
             places = {source: place for place, source in enumerate(sources)}
             self._source_of = [places[source] for source in wanted]
 
-    def join(self, other: "Cache") -> None:
+    def join(self, other: Cache) -> None:
         """Take over the rows of another cache, after our own."""
         self._source_of += [len(self.sources.lengths) + source for source in other._source_of]
         self.own.join(other.own)
@@ -147,7 +147,7 @@ class _Shelf:
                 filled = self._room(layer, len(rows), longest)[:, :, :, :longest]
                 filled[:, to] = filled[:, origin]
 
-    def join(self, other: "_Shelf") -> None:
+    def join(self, other: _Shelf) -> None:
         first, rows = len(self.lengths), len(other.lengths)
         self.lengths = torch.cat([self.lengths, other.lengths])
         if not first:

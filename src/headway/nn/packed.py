@@ -39,4 +39,4 @@ class Packed:
         return replace(self, **tensors)
 
 
-Mask = Tensor | Packed | None
+type Mask = Tensor | Packed | None

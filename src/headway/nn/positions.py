@@ -10,7 +10,7 @@ from headway.errors import OptionError
 from headway.kernels import sent
 from headway.nn.packed import Mask, Packed
 
-Rotation = tuple[Tensor, Tensor]  # the cosine and sine of each token's angles, [..., d_k / 2]
+type Rotation = tuple[Tensor, Tensor]  # the cosine and sine of each token's angles, [..., d_k / 2]
 
 
 def positions_of(x: Tensor, mask: Mask) -> Tensor:

@@ -7,10 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints, create_mod
 
 from headway.options import USE, kind_of
 
-Item = TypeVar("Item")
-Many = Annotated[
-    list[Item], Field(fail_fast=True)
-]  # or a long list would give an error for each item
+Item = TypeVar("Item")  # a `type` statement would give each list a schema of its own
+Many = Annotated[list[Item], Field(fail_fast=True)]  # or each item of a long list gives an error
 Text = Annotated[str, StringConstraints(min_length=0)]  # a constraint has it checked as Unicode
 Parts = Annotated[dict[Text, Text], Field(max_length=64)]
 

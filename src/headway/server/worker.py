@@ -135,7 +135,7 @@ class Left(Exception):
 class Seat:
     """A request's `Loop`: its own thread puts sequences in, and waits for the worker's steps."""
 
-    def __init__(self, lane: "Decoding", limits: ServeOptions) -> None:
+    def __init__(self, lane: Decoding, limits: ServeOptions) -> None:
         self.limits, self.tokens_read = limits, 0
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []

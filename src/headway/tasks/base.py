@@ -29,7 +29,7 @@ from headway.tasks.findings import Findings, Scored
 from headway.tasks.networks import add_tokens, initial_network
 from headway.text.tokenizer import Tokenizer
 
-Scores = dict[str, float]
+type Scores = dict[str, float]
 _FOR_SOME_TASKS = {
     *("pair", "kind", "label_separator", "context_column", "source_lang", "target_lang", "prefix")
 }
@@ -150,7 +150,7 @@ class Trainable(Task):
 
     higher_is_better: dict[str, bool]  # by metric
 
-    def suited_to(self, source: Any) -> "Trainable":
+    def suited_to(self, source: Any) -> Trainable:
         """What trains on this data, where that depends on its shape."""
         return self
 

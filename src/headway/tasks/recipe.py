@@ -1,7 +1,6 @@
 """The recipe for training a language model from scratch. See docs/training.md."""
 
 import math
-from typing import TypeVar
 
 from headway.config import Config
 from headway.data.batches import Sized
@@ -11,7 +10,6 @@ from headway.tasks.base import Recipe
 
 _FEWEST_STEPS = 300  # unless the user sets a budget
 _DECAY = 0.6
-Number = TypeVar("Number", int, float)
 
 
 def plan_recipe(
@@ -73,5 +71,5 @@ def _steps(options: TrainOptions, an_epoch: float, affordable: float) -> tuple[i
     return steps, steps
 
 
-def given(value: Number | None, default: Number) -> Number:
+def given[Number: (int, float)](value: Number | None, default: Number) -> Number:
     return default if value is None else value

@@ -14,7 +14,7 @@ from tokenizers import normalizers
 from headway.errors import DataError, ModelError
 from headway.text.tokenizer import Tokenizer
 
-Messages = list[dict[str, str]]
+type Messages = list[dict[str, str]]
 
 # For a base that has no template. A reply ends with the end token.
 PLAIN_TEMPLATE = (

@@ -12,8 +12,8 @@ from typing import Any
 from tokenizers import Regex, decoders, normalizers, pre_tokenizers, processors
 from tokenizers import Tokenizer as Core
 
-Options = dict[str, Any]  # tokenizer_config.json
-Special = dict[str, str]  # tokens by role
+type Options = dict[str, Any]  # tokenizer_config.json
+type Special = dict[str, str]  # tokens by role
 
 _QWEN_PIECE = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"

@@ -2,13 +2,11 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import TypeVar
 
 from headway.errors import OptionError
 from headway.text.tokenizer import Tokenizer
 
-Item = TypeVar("Item")
-Window = tuple[list[int], int]  # token ids, and the place at which the second segment begins
+type Window = tuple[list[int], int]  # token ids, and the place at which the second segment begins
 
 
 class Windows:
@@ -59,5 +57,5 @@ class Windows:
         return list(zip(evenly(first, count), evenly(second, count), strict=True))
 
 
-def evenly(ids: list[Item], count: int) -> list[list[Item]]:
+def evenly[Item](ids: list[Item], count: int) -> list[list[Item]]:
     return [ids[a:b] for a, b in pairwise(len(ids) * i // count for i in range(count + 1))]

@@ -7,7 +7,7 @@ from typing import Any
 from headway.errors import OptionError
 from headway.options import as_path
 
-Record = dict[str, Any]  # a line of metrics.jsonl
+type Record = dict[str, Any]  # a line of metrics.jsonl
 
 
 @contextmanager

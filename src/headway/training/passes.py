@@ -11,7 +11,7 @@ from headway.errors import TrainingFailed
 from headway.runtime import Runtime, is_out_of_memory
 from headway.training.spread import Objective, Replicas, own_share, recomputing
 
-Parts = list[tuple[np.ndarray, float]]  # examples, with their epoch's jitter
+type Parts = list[tuple[np.ndarray, float]]  # examples, with their epoch's jitter
 
 
 class Passes:

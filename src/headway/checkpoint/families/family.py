@@ -11,7 +11,7 @@ from torch import Tensor
 from headway.config import BiasPlace, Config, Head
 from headway.errors import ModelError
 
-Settings = dict[str, Any]  # the contents of config.json, or fields of Config
+type Settings = dict[str, Any]  # the contents of config.json, or fields of Config
 
 _ACTIVATIONS = {  # theirs -> ours; the first of each is the one we write
     **{name: name for name in ("relu", "relu2", "gelu", "silu", "tanh")},

@@ -21,6 +21,7 @@ def findings_of(
     if kind == "number":
         return of_numbers(rows, odds[:, 0], Findings("always the mean", baseline))
     found = Findings("always the commonest label", baseline)
+    said: np.ndarray
     if kind == "single":
         said, confidence = odds.argmax(1), odds.max(1)
         badness, found.calibration = confidence * (said != targets), (confidence, said == targets)

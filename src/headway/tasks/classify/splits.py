@@ -23,10 +23,10 @@ class Rows(NamedTuple):
     numbers: list[int]  # in their file
 
     @classmethod
-    def of(cls, data: Labelled, targets: np.ndarray) -> "Rows":
+    def of(cls, data: Labelled, targets: np.ndarray) -> Rows:
         return cls(data.texts, data.pairs, targets, [data.table.numbers[x] for x in data.places])
 
-    def at(self, places: np.ndarray) -> "Rows":
+    def at(self, places: np.ndarray) -> Rows:
         texts, numbers = taken(self.texts, self.pairs, places.tolist()), np.array(self.numbers)
         return Rows(*texts, self.targets[places], numbers[places].tolist())
 
@@ -36,7 +36,7 @@ class Rows(NamedTuple):
         write_json(path, [*parts, self.numbers])
 
     @classmethod
-    def load(cls, path: Path, targets: np.ndarray) -> "Rows":
+    def load(cls, path: Path, targets: np.ndarray) -> Rows:
         texts, pairs, numbers = read_json(path)
         return cls(texts, pairs, targets, numbers)
 

@@ -180,7 +180,8 @@ def _findings(bundle: Bundle, corpus: Corpus, runtime: Runtime) -> Findings:
             prompts.append(prompt)
             references.append(tokenizer.decode(ids)[len(tokenizer.decode(prompt)) :])
     results = Generator(bundle, likelihood.SAMPLING, runtime).results(prompts)
-    samples = list(map(Case, map(tokenizer.decode, prompts), references, (x.text for x in results)))
+    written = (result.text for result in results)
+    samples = list(map(Case, map(tokenizer.decode, prompts), references, written, strict=True))
     return likelihood.findings_of(
         corpus.frequencies(len(tokenizer)), corpus.counts["bytes"], samples
     )

@@ -48,7 +48,7 @@ def rouge(texts: list[str], references: list[list[str]]) -> dict[str, float]:
 
     def by_sentence(text: str) -> str:
         found, gaps = sentences(text)
-        return "\n".join(map(str.__add__, gaps, [*found, ""]))
+        return "\n".join(map(str.__add__, gaps, [*found, ""], strict=True))
 
     scorer = RougeScorer(ROUGES, tokenizer=_Words())
     each = [
