@@ -97,6 +97,18 @@ def test_bad_input_gets_a_short_message_and_changes_nothing(arguments, message):
     assert all(Path(name).read_bytes() == content for name, content in files.items())
 
 
+def test_exit_handlers_run_and_nothing_is_taken_apart_after_them():
+    script = (
+        "import atexit, sys, headway.cli as cli, headway.cli.commands as commands\n"
+        "class Loud:\n    def __del__(self, write=sys.stderr.write): write('taken apart')\n"
+        "def app(prog_name):\n"
+        "    atexit.register(print, 'tidied', file=sys.stderr); print('result'); sys.exit(7)\n"
+        "commands.app, kept = app, Loud(); cli.main()"
+    )
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (result.returncode, result.stdout, result.stderr) == (7, "result\n", "tidied\n")
+
+
 def test_a_failed_run_exits_with_1(prose):
     assert "diverged" in run("train generate --steps 30 --lr 100", prose, status=1).stderr
 

@@ -1,5 +1,6 @@
 """The `headway` command."""
 
+import atexit
 import ctypes
 import gc
 import io
@@ -10,35 +11,41 @@ import time
 from contextlib import suppress
 from types import FrameType
 
-from headway.cli import show
 from headway.errors import HeadwayError, TrainingFailed
 
 STARTED = time.monotonic()  # --minutes covers the imports too
 
 
 def main() -> None:
+    status = 1
+    # Registered first, it runs last. Taking torch apart would last a third of a second.
+    atexit.register(lambda: os._exit(status))
     _tune_process()
-    from headway.cli.commands import app
+    sys.exit(status := _run())
 
+
+def _run() -> int:
+    """The exit status."""
     try:
+        from headway.cli.commands import app
+
         try:
             app(prog_name="headway")
         finally:
             with suppress(BrokenPipeError):
                 print(end="", flush=True)
+    except SystemExit as ending:
+        return int(ending.code or 0)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
     except HeadwayError as error:
         if not error.is_echo:
             print(f"headway: {error}", file=sys.stderr)
-        sys.exit(1 if isinstance(error, TrainingFailed) else 2)
+        return 1 if isinstance(error, TrainingFailed) else 2
     except OSError as error:  # such as a full disk under standard output
         print(f"headway: {error}.", file=sys.stderr)
-        show.discard_output()
-        sys.exit(1)
-    finally:
-        if "triton" in sys.modules:  # it reports objects that are left at the exit as leaks
-            gc.unfreeze()
-        else:
-            gc.freeze()  # spares the interpreter a last walk through all of torch's objects
+        return 1
+    return 0
 
 
 def _as_ctrl_c(number: int, frame: FrameType | None) -> None:
@@ -53,7 +60,7 @@ def _tune_process() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write any character, in any locale
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
     signal.signal(signal.SIGTERM, _as_ctrl_c)
-    gc.set_threshold(200_000)  # importing torch would otherwise set off hundreds of collections
+    gc.set_threshold(700_000)  # importing torch would otherwise set off hundreds of collections
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # large tensors fault in 2 MB at a time
     if "OMP_WAIT_POLICY" not in os.environ:
         # A thread that spins for milliseconds keeps its core from the one that it is waiting for.

@@ -198,9 +198,9 @@ class Program:
         threads = torch.get_num_threads()
         scratch = aligned(max(paged.scratch_bytes(longest, self._d_k), 4 * self._widest) + 4096)
         before = (len(bounds) - 1) * program.COUNTERS + threads * scratch
-        _held, address = workspace(before + sumprod(self._row_bytes, counts))
+        _held, address = workspace(before + int(sumprod(self._row_bytes, counts)))
         views = [(0, 0), *map(given.__getitem__, self.names)]
-        starts = [address + before + sumprod(each, counts) for each in self._starts]
+        starts = [address + before + int(sumprod(each, counts)) for each in self._starts]
         views += [(starts[slot] + first, row_bytes) for slot, first, row_bytes in self._views]
         tables = np.array(views, np.int64), np.array(bounds, np.int64)
         start(program.run, self.steps, *tables, address, scratch, threads)

@@ -23,6 +23,7 @@ def run(models: list[str], options: ServeOptions, runtime: RuntimeOptions) -> No
 
         app = create_app([Served.open(model, runtime) for model in models], options, key)
         gc.freeze()  # later collections need not walk through all that has been loaded
+        gc.set_threshold(20_000)  # so they are short, and what failed requests leave goes soon
         config = uvicorn.Config(
             app,
             access_log=False,  # a URL may hold a text
