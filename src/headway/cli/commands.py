@@ -124,6 +124,8 @@ def _source(
     if file := next(filter(os.path.isfile, texts or []), None):
         hint = f"{file} is taken as text. To read the file, pass --input {shlex.quote(file)}."
         print(show.visible(hint), file=sys.stderr)
+    if texts:  # so few do not repay huge pages, which a virtual machine can take a second to supply
+        os.environ.setdefault("NUMPY_MADVISE_HUGEPAGE", "0")
     return input or texts
 
 
