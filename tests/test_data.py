@@ -41,6 +41,12 @@ def test_accents_that_come_late_are_read(encoding):
     assert "".join(texts(read(text.encode(encoding)))) == text
 
 
+def test_a_guessed_encoding_is_shown_by_its_first_accent():
+    (note,) = read(GERMAN.encode("cp1252")).notes
+    assert "as in 'Bär läuft über die Straße.'" in note and "--encoding" in note
+    assert not read(GERMAN.encode()).notes
+
+
 def test_a_wrong_encoding_is_refused_not_replaced():
     with pytest.raises(DataError, match="--encoding"):
         read(GERMAN.encode("cp1252"), encoding="utf-8")

@@ -120,12 +120,33 @@ def test_a_title_of_several_cells_is_not_the_header(title, header):
     assert examples(saved("a.csv", as_csv(grid))) == examples(workbook(only=grid)) == ROWS
 
 
+@pytest.mark.parametrize("header", [["text", "Urteil"], ["Meinung", "label"], ["text"]])
+@pytest.mark.parametrize(
+    "title",
+    [
+        [["Subject", "Reviews"]],
+        [["Feedback"]],
+        [["Customer reviews"]],
+        [["Topic", "Films"], ["Author", "Ann"]],
+    ],
+)
+def test_a_title_may_hold_as_many_usual_names_as_the_header(title, header):
+    rows = [[f"it was film {n}", "ab"[n % 2]][: len(header)] for n in range(6)]
+    grid = [*title, header, *rows]
+    for name in [saved("a.csv", as_csv(grid)), workbook(only=grid)]:
+        table = read_table(name, DataOptions())
+        assert (table.header[: len(header)], table.column(0)) == (header, [x[0] for x in rows])
+
+
 @pytest.mark.parametrize(
     ("text", "header", "rows"),
     [
         ("March export\n\ntext\nI hated it\nIt was fine\n", ["text"], 2),
         ("Report:,Survey\n\nfoo,bar\n" + "so it went on,x\n" * 3, ["foo", "bar"], 3),
         ("Our survey,Q3\n\nfoo,bar\n" + "so it went on,x\n" * 60, ["foo", "bar"], 60),
+        ("Feedback\nMeinung,Urteil\n" + "so it went on,x\n" * 3, ["Meinung", "Urteil"], 3),
+        ("review\nQuestion\n" + "so it went on\n" * 5, ["review"], 6),
+        ("review\nfine,thanks\nso it went on\nand on\nand on again\n", ["review"], 4),
         ("text,de\n\nanswer,Antwort\ndog,Hund\n", ["text", "de"], 3),
         ("text,my note\n\nquestion,a\n\ndog,b\n\ncat,c\n", ["text", "my note"], 6),
     ],

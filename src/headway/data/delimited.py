@@ -15,6 +15,7 @@ _SEPARATORS = "\t,;|"
 _SAMPLE = 8_000  # characters; detection is slow
 _ENDING = re.compile(r"\r\n?|\n")
 _ESCAPE = re.compile(r"""\\([\\"\t,;|\n])?""")
+_NAMES = re.compile(r"""[\w "]{1,30}([\t,;|][\w"][\w "]{,29})+\s*""")  # a line like a header
 _NO_SEPARATOR = "\x1f"  # for a single column
 
 
@@ -147,7 +148,8 @@ def _separators(head: list[str], tabs: bool, names: Collection[str]) -> list[str
         named = [each for each in cells if sum(has_name([c], names) for c in cells[each]) > 1]
         if named:
             return named
-    if head and has_name(head[:1], names) and not set(head[0]) & set(_SEPARATORS):
+    is_one_name = has_name(head[:1], names) and not set(head[0]) & set(_SEPARATORS)
+    if is_one_name and not any(map(_NAMES.fullmatch, head[1:2])):  # else it may be a title
         return []
     steady = {}
     for each in _SEPARATORS:

@@ -4,6 +4,7 @@ import codecs
 import gzip
 import io
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -22,6 +23,7 @@ _DETECT_BYTES = 1 << 22
 _SMALL = 1 << 27  # bytes that any file may unpack to
 _EXPANSION = 200  # times its size that a file may unpack to, beyond that
 _MOST_HELD = 1 << 24  # bytes of a pipe; more go to a temporary file
+_NOT_ASCII = re.compile(rb"[\x80-\xff]")
 _GZIP = b"\x1f\x8b\x08"
 
 
@@ -133,6 +135,10 @@ class TextFile:
         self.source, self.name = source, source.name
         head = source.read(_DETECT_BYTES)
         self.encoding = _named(encoding) if encoding else self._detect(head)
+        # A few bytes can fit several encodings, and only the user can tell which reads right.
+        found = not self.encoding.startswith("utf") and _NOT_ASCII.search(head)
+        start = max(head.rfind(end, 0, found.start()) for end in b"\n ") + 1 if found else len(head)
+        self.example = head[start : start + 80].decode(self.encoding, "ignore").partition("\n")[0]
 
     def _detect(self, head: bytes) -> str:
         import chardet

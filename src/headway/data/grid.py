@@ -9,7 +9,7 @@ from statistics import median, mode
 from typing import Any
 
 from headway.data.cells import Table, cell_text, check_size, is_empty, is_number, shown
-from headway.data.columns import name_key
+from headway.data.columns import TEXT_NAMES, name_key
 
 TITLE_ROWS = 20  # the most that may stand above the header
 _SAMPLE = 1000  # rows
@@ -127,14 +127,31 @@ def _wide_title(sample: list[list[str]], places: list[int], names: Collection[st
         apart = gaps[top - 1] and not any(gaps[top : top + 4])  # some files double every line end
         keyed = all(row[0][-1:] == ":" and row[-1][-1:] != ":" for row in title)
         worded = top == 1 and (_YEAR.search(" ".join(last)) or (apart and " " in "".join(last)))
-        marked = keyed or worded or all(_filled(row) < width for row in title)
-        if known[top] > 1 or (known[top] and marked):
+        narrow = all(_filled(row) < width for row in title)
+        row, below = sample[top], sample[top + 1 :]
+        stands_out = _heads_prose(title, row, below, names) if width == 1 else _is_odd(row, below)
+        if known[top] > 1 or (known[top] and (keyed or worded or narrow or stands_out)):
             return top
-        columns = (_column(sample[top + 1 :], i) for i, cell in enumerate(sample[top]) if cell)
-        stands_out = apart and len(sample) > 50 and any(map(_is_regular, filter(None, columns)))
-        if (keyed or stands_out) and _likely_header(sample[top:]) == 0:
+        set_off = stands_out and apart and len(sample) > 50
+        if (keyed or set_off or (narrow and known[0])) and _likely_header(sample[top:]) == 0:
             return top
     return 0
+
+
+def _is_odd(row: list[str], below: list[list[str]]) -> bool:
+    """Whether it breaks a regular column. "Feedback" may be just a rare label."""
+    places = (i for i, cell in enumerate(row) if cell and not has_name([cell], TEXT_NAMES))
+    return any(map(_is_regular, filter(None, (_column(below, i) for i in places))))
+
+
+def _heads_prose(
+    title: list[list[str]], row: list[str], below: list[list[str]], names: Collection[str]
+) -> bool:
+    """Of one column. A text may be just "Question", so it must be the only one of its kind."""
+    cells = [cell for each in title for cell in each]
+    outranked = has_name(cells, {"text"} if has_name(row, {"text"}) else names)
+    is_prose = len(below) > 3 and all(" " in "".join(each) for each in below)
+    return is_prose and len(title) < 3 and not outranked
 
 
 def _is_regular(column: list[str]) -> bool:

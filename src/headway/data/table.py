@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 
 from headway.data import records
-from headway.data.cells import MAX_CELL, Table
+from headway.data.cells import MAX_CELL, Table, shown
 from headway.data.columns import KNOWN_NAMES, name_key
 from headway.data.delimited import read_delimited
 from headway.data.files import Source, TextFile, find_files, is_folder
@@ -205,4 +205,6 @@ def _examples(file: TextFile, unit: str, exact: bool) -> list[str]:
 
 def encoding_notes(files: list[TextFile]) -> list[str]:
     unusual = sorted({file.encoding for file in files} - {"utf-8", "utf-8-sig"})
-    return [f"Read as {', '.join(unusual)}. If that is wrong, pass --encoding."] if unusual else []
+    seen = next((f", as in {shown(file.example.strip())}" for file in files if file.example), "")
+    note = f"Read as {', '.join(unusual)}{seen}. If that is wrong, pass --encoding."
+    return [note] if unusual else []
