@@ -41,6 +41,14 @@ def test_every_row_and_cell_is_kept(form):
     assert table.column(2) == ["0.5", "", "1.5", "2.5", ""] and table.column(3) == ['["é"]'] * 5
 
 
+@pytest.mark.parametrize("vector", [[0.1, -1e-7, 3e38, 2.0, 1 / 3], [1.5, 2], [0.5, None], []])
+def test_vectors_are_written_exactly(vector):
+    rows, added = [{"text": 'é, "\ud83d"'}], {"predicted_embedding": [vector]}
+    record = json.loads(Path(write(rows, "out.jsonl", added)).read_text(encoding="utf-8"))
+    assert record == rows[0] | {"predicted_embedding": vector}
+    assert repr(json.loads(lines(write(rows, "out.csv", added))[1][1])) == repr(vector)
+
+
 def test_types_are_kept():
     day = datetime.date(2024, 3, 1)
     columns = {"text": ["a"], "n": pyarrow.array([3], "int8"), "day": [day], "ok": [True]}

@@ -214,16 +214,16 @@ def test_the_end_of_a_long_document_counts_as_much_as_its_start(count, monkeypat
 
 def test_long_documents_are_trained_on_and_summarized_by_any_model():
     document = "This is not about anything at all. " * 40 + "The name is great."
-    rows = [
-        {"article": text, "summary": "great name"} for text in (document, "The name\nis great.")
-    ]
-    rows.append({"article": "", "summary": "x"})
+    short = {"The name\nis great.": "great name", "The name\nis bad.": "bad name"}
+    pairs = (document, "great name"), *short.items(), ("", "x")
+    rows = [{"article": text, "summary": summary} for text, summary in pairs]
     for family in "t5", "gpt2":
         base = write_checkpoint(family, family)
         assert headway.load(base).summarize(document, max_new_tokens=8).finish_reason == "length"
-        model = headway.train("summarize", rows, base=base, out=f"{family}-m", steps=60, **TUNING)
+        model = headway.train("summarize", rows, base=base, out=f"{family}-m", steps=100, **TUNING)
         scores = model.evaluate("summarize", rows)
-        assert scores["rouge1"] > 0 and (scores["examples"], scores["skipped"]) == (2, 1)
+        assert scores["rouge1"] > 0 and (scores["examples"], scores["skipped"]) == (3, 1)
+        assert [x.text for x in model.summarize(list(short))] == list(short.values())
     Path("a.txt").write_text("The name\nis great.\n")
     assert command("summarize", model.folder, "--input", "a.txt").stdout == "great name\n"
     assert [each.error for each in model.summarize(["a", " "])] == [None, "the text is blank"]

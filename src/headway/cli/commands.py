@@ -11,6 +11,7 @@ import typer
 import headway
 from headway.cli import STARTED, show
 from headway.cli.flags import pick, with_flags
+from headway.data.cells import json_text
 from headway.errors import DataError, OptionError
 from headway.options import (
     USE,
@@ -81,7 +82,7 @@ def train(task: TaskName, data: DataPath, as_json: AsJson = False, **options: An
     if place_in_job()[0]:  # the first process speaks for all
         return
     if as_json:
-        print(show.json_line({"out": str(model.folder), **model.metrics}))
+        print(json_text({"out": str(model.folder), **model.metrics}))
         return
     if model.metrics:
         print("\n\n".join(show.scores(scores, split) for split, scores in model.metrics.items()))
@@ -96,7 +97,7 @@ def check(task: TaskName, data: DataPath, as_json: AsJson = False, **options: An
     """Show how DATA would be read. Trains nothing."""
     report = headway.check(task, data, **pick(LabelOptions, options))
     if as_json:
-        print(show.json_line(report))
+        print(json_text(report))
         return
     notes = report.pop("notes")
     print(show.check(report))
@@ -104,11 +105,19 @@ def check(task: TaskName, data: DataPath, as_json: AsJson = False, **options: An
         print(show.visible(line), file=sys.stderr)
 
 
-def _load(model: str, task: str, options: dict[str, Any], texts: list[str] | None = None) -> Any:
-    """For a few `texts` to read, fp32 is done before bf16 would be ready."""
+def _load(
+    model: str,
+    task: str,
+    options: dict[str, Any],
+    typed: list[str] | None = None,
+    only_reads: bool = False,  # those texts, once
+) -> Any:
     runtime = pick(RuntimeOptions, options)
-    if texts and sum(map(len, texts)) < _FEW_CHARACTERS and runtime.get("precision") in _AUTO:
-        runtime["precision"] = "fp32"
+    if typed:  # so few do not repay huge pages, which a virtual machine can take a second to supply
+        os.environ.setdefault("NUMPY_MADVISE_HUGEPAGE", "0")
+        is_brief = only_reads and sum(map(len, typed)) < _FEW_CHARACTERS
+        if is_brief and runtime.get("precision") in _AUTO:
+            runtime["precision"] = "fp32"  # which is done before bf16 would be ready
     from headway.api import load_briefly
 
     return load_briefly(model, task, runtime)
@@ -124,8 +133,6 @@ def _source(
     if file := next(filter(os.path.isfile, texts or []), None):
         hint = f"{file} is taken as text. To read the file, pass --input {shlex.quote(file)}."
         print(show.visible(hint), file=sys.stderr)
-    if texts:  # so few do not repay huge pages, which a virtual machine can take a second to supply
-        os.environ.setdefault("NUMPY_MADVISE_HUGEPAGE", "0")
     return input or texts
 
 
@@ -144,7 +151,7 @@ def classify(
     if not (data := _source(texts, input, reading)):
         raise OptionError("Pass TEXT to classify, or --input FILE.")
     usage = pick(ClassifyOptions, options)
-    loaded = _load(model, "classify", options, None if usage else texts)
+    loaded = _load(model, "classify", options, texts, only_reads=not usage)
     if texts and loaded.reads_pairs and pair is None:
         if len(texts) != 2:
             raise OptionError('This model reads pairs: pass "TEXT" --pair "OTHER TEXT".')
@@ -172,7 +179,7 @@ def _print(
         usable, fault = usable or "error" not in fields, fault or fields.get("error")
         try:
             if as_json:
-                print(show.json_line(fields))
+                print(json_text(fields))
             elif "output" not in output:
                 if prompts:
                     typer.secho(prompts[row], bold=True, nl="next_tokens" in fields)
@@ -197,7 +204,7 @@ def generate(
     """Continue each TEXT. With none, write from the start, or with --chat converse."""
     reading, output = pick(DataOptions, options), pick(OutputOptions, options)
     data, decoding = _source(texts, input, reading) or [""], pick(GenerateOptions, options)
-    loaded = _load(model, "generate", options)
+    loaded = _load(model, "generate", options, texts)
     if "chat" in decoding and not (texts or input):
         if as_json or output or {"next_tokens", "n_best"} & decoding.keys():
             raise OptionError("A conversation only prints replies. Pass TEXT or --input.")
@@ -253,7 +260,7 @@ def _add_verb(task: str, summary: str) -> None:
             raise OptionError(f"Pass TEXT to {task}, or --input FILE.")
         read = texts and [*texts, usage.get("context", "")]
         only_reads = not (issubclass(USE[task], DecodingOptions) or "context_file" in usage)
-        loaded = _load(model, task, options, read if only_reads else None)
+        loaded = _load(model, task, options, read, only_reads)
         _print(loaded.predict_each(task, data, **reading, **output, **usage), task, as_json, output)
 
     app.command(task, help=summary)(verb)
@@ -276,7 +283,7 @@ def evaluate(
     for group in _SCORED_WITH:
         reading |= pick(group, options)
     scores = _load(model, task, options).evaluate(task, data, **reading)
-    print(show.json_line(scores) if as_json else show.scores(scores, ""))
+    print(json_text(scores) if as_json else show.scores(scores, ""))
 
 
 @app.command()

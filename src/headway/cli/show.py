@@ -1,6 +1,5 @@
 """Results, scores and data checks, for people to read."""
 
-import json
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -119,7 +118,3 @@ def _fact(value: Any) -> str:
     if isinstance(value, dict):
         return "; ".join(f"{name}: {_fact(x)}" for name, x in value.items() if x is not None)
     return ", ".join(map(_fact, value)) if isinstance(value, list) else _cell(value)
-
-
-def json_line(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)

@@ -22,6 +22,7 @@ _PRINTED = re.compile(
     r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[\d\]})])(\s+(?=['"\d\[{a]))?|array|,\s*dtype=[^)]*"""
 )
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_dumps = json.JSONEncoder(ensure_ascii=False).encode
 
 
 @dataclass
@@ -75,7 +76,7 @@ def cell_text(cell: Any) -> str:
     if (cell := plain(cell)) is None:
         return ""
     if isinstance(cell, list | tuple | set | dict):
-        return json.dumps(jsonable(cell), ensure_ascii=False)
+        return json_text(jsonable(cell))
     if isinstance(cell, bytes):
         return cell.decode(errors="surrogateescape")
     return repr(cell).removesuffix(".0") if isinstance(cell, float) else str(cell)
@@ -102,11 +103,24 @@ def jsonable(cell: Any) -> Any:
     if isinstance(cell, dict):
         return {cell_text(key): jsonable(value) for key, value in cell.items()}
     if isinstance(cell, list | tuple | set):
-        if set(map(type, cell)) == {float} and math.isfinite(sum(cell)):  # a vector, in one go
-            return list(cell)
-        return [jsonable(each) for each in cell]
+        return cell if _is_vector(cell) else [jsonable(each) for each in cell]
     finite = isinstance(cell, float) and math.isfinite(cell)
     return cell if finite or cell is None or isinstance(cell, int) else cell_text(cell)
+
+
+def json_text(value: Any) -> str:
+    """On one line. `json` would take half as long to spell a vector as a model takes to make it."""
+    if _is_vector(value):
+        from pydantic_core import to_json
+
+        return to_json(value).decode().replace(",", ", ")
+    if isinstance(value, dict) and any(map(_is_vector, value.values())):
+        return "{" + ", ".join(f"{_dumps(key)}: {json_text(x)}" for key, x in value.items()) + "}"
+    return _dumps(value)
+
+
+def _is_vector(cell: Any) -> bool:
+    return type(cell) is list and set(map(type, cell)) == {float} and math.isfinite(sum(cell))
 
 
 def is_empty(row: Sequence[Any]) -> bool:

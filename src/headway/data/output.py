@@ -3,7 +3,6 @@
 import csv
 import datetime
 import gzip
-import json
 import math
 import os
 import pickle
@@ -18,7 +17,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from headway.checkpoint.files import explaining_failure, replace_file
-from headway.data.cells import MAX_COLUMNS, Table, cell_text, is_number, jsonable, plain
+from headway.data.cells import MAX_COLUMNS, Table, cell_text, is_number, json_text, jsonable, plain
 from headway.data.table import FORMATS, format_of
 from headway.errors import DataError, ModelError, OptionError
 from headway.options import OutputOptions, as_path
@@ -167,7 +166,7 @@ def _write_json(file: TextIO, header: list[str], rows: Rows, by_line: bool) -> N
     for number, row in enumerate(rows):
         record = dict(zip(header, map(jsonable, row), strict=True))
         file.write(("\n" if by_line else ",\n") if number else "")
-        file.write(json.dumps(record, ensure_ascii=False))
+        file.write(json_text(record))
     file.write("\n" if by_line else "\n]\n")
 
 
