@@ -8,14 +8,13 @@ from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
 
 from headway.data.cells import MAX_CELL, Table
-from headway.data.grid import TITLE_ROWS, following, from_grid, has_name
+from headway.data.grid import TITLE_ROWS, could_be_names, following, from_grid, has_name, is_odd
 from headway.errors import DataError
 
 _SEPARATORS = "\t,;|"
 _SAMPLE = 8_000  # characters; detection is slow
 _ENDING = re.compile(r"\r\n?|\n")
 _ESCAPE = re.compile(r"""\\([\\"\t,;|\n])?""")
-_NAMES = re.compile(r"""[\w "]{1,30}([\t,;|][\w"][\w "]{,29})+\s*""")  # a line like a header
 _NO_SEPARATOR = "\x1f"  # for a single column
 
 
@@ -148,9 +147,8 @@ def _separators(head: list[str], tabs: bool, names: Collection[str]) -> list[str
         named = [each for each in cells if sum(has_name([c], names) for c in cells[each]) > 1]
         if named:
             return named
-    is_one_name = has_name(head[:1], names) and not set(head[0]) & set(_SEPARATORS)
-    if is_one_name and not any(map(_NAMES.fullmatch, head[1:2])):  # else it may be a title
-        return []
+    if has_name(head[:1], names) and not set(head[0]) & set(_SEPARATORS):  # a header, or a title
+        return [each for each in _SEPARATORS if _is_table(head[1:], each, names)]
     steady = {}
     for each in _SEPARATORS:
         widths = Counter(map(len, csv.reader(head, delimiter=each)))
@@ -161,6 +159,17 @@ def _separators(head: list[str], tabs: bool, names: Collection[str]) -> list[str
     if "\t" in steady and tabs:
         return ["\t"]
     return [each for each in steady if steady[each] == max(steady.values())]
+
+
+def _is_table(lines: list[str], separator: str, names: Collection[str]) -> bool:
+    """Beyond doubt: all as wide as the first, which is a header."""
+    rows = list(csv.reader(lines, delimiter=separator))
+    if len(rows) < 3 or len(widths := set(map(len, rows))) > 1 or widths == {1}:
+        return False
+    first, *below = rows
+    if any(cell.startswith(" ") for cell in first) or not could_be_names(first, below):
+        return False
+    return has_name(first, names) or is_odd(first, below)
 
 
 def _parse(

@@ -122,14 +122,15 @@ def _wide_title(sample: list[list[str]], places: list[int], names: Collection[st
         is_full = _filled(last) >= max(3, width)
         if known[top - 1] > 1 or is_full or _recurs(last, sample[top + 2 :]):
             break  # that row is the header, or data
-        if not _could_be_names(sample[top], sample[top + 1 :]):
+        if not could_be_names(sample[top], sample[top + 1 :]):
             continue
         apart = gaps[top - 1] and not any(gaps[top : top + 4])  # some files double every line end
         keyed = all(row[0][-1:] == ":" and row[-1][-1:] != ":" for row in title)
         worded = top == 1 and (_YEAR.search(" ".join(last)) or (apart and " " in "".join(last)))
         narrow = all(_filled(row) < width for row in title)
         row, below = sample[top], sample[top + 1 :]
-        stands_out = _heads_prose(title, row, below, names) if width == 1 else _is_odd(row, below)
+        stands_out = _heads_prose(title, row, below, names) if width == 1 else is_odd(row, below)
+        stands_out &= not has_name(last, {"text"})  # which no title says
         if known[top] > 1 or (known[top] and (keyed or worded or narrow or stands_out)):
             return top
         set_off = stands_out and apart and len(sample) > 50
@@ -138,7 +139,7 @@ def _wide_title(sample: list[list[str]], places: list[int], names: Collection[st
     return 0
 
 
-def _is_odd(row: list[str], below: list[list[str]]) -> bool:
+def is_odd(row: list[str], below: list[list[str]]) -> bool:
     """Whether it breaks a regular column. "Feedback" may be just a rare label."""
     places = (i for i, cell in enumerate(row) if cell and not has_name([cell], TEXT_NAMES))
     return any(map(_is_regular, filter(None, (_column(below, i) for i in places))))
@@ -149,7 +150,7 @@ def _heads_prose(
 ) -> bool:
     """Of one column. A text may be just "Question", so it must be the only one of its kind."""
     cells = [cell for each in title for cell in each]
-    outranked = has_name(cells, {"text"} if has_name(row, {"text"}) else names)
+    outranked = has_name(cells, names) and not has_name(row, {"text"})
     is_prose = len(below) > 3 and all(" " in "".join(each) for each in below)
     return is_prose and len(title) < 3 and not outranked
 
@@ -164,7 +165,7 @@ def _recurs(row: list[str], below: list[list[str]]) -> bool:
     return any(cell.casefold() in _column(below, i) for i, cell in enumerate(row) if cell)
 
 
-def _could_be_names(row: list[str], below: list[list[str]]) -> bool:
+def could_be_names(row: list[str], below: list[list[str]]) -> bool:
     short = all(len(cell.split()) < 4 and not cell[:1].isdecimal() for cell in row)
     others = [other for other in below if other != row]
     return short and _filled(row) >= mode(map(_filled, below)) - 1 and not _recurs(row, others)
