@@ -128,3 +128,10 @@ def test_memory_does_not_grow_with_the_rows(classifier, monkeypatch):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] < 1.3 * peaks[1]
+
+
+def test_a_cell_too_long_for_a_workbook_is_refused_before_any_work(zoo):
+    Path("in.csv").write_text("text\ngood\n" + "bad " * 9000)
+    results = headway.load(zoo["sorter"]).predict_each("classify", "in.csv", output="out.xlsx")
+    with pytest.raises(DataError, match="row 3 has more"):
+        next(results)

@@ -247,6 +247,8 @@ class Model:
             for line in (line for line in inputs.notes if line not in noted):
                 self._runtime.note(line)
                 noted.add(line)
+            if writer:
+                writer.expect(inputs.table)
             results = doing.predict(self._bundle, inputs, usage, self._runtime)
             for row, result in zip(inputs.table.rows, results, strict=True):
                 if writer:

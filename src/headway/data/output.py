@@ -76,6 +76,14 @@ class TableWriter:
         self._spill, self._spilled = spill, 0
         self._file: Any = None
 
+    def expect(self, table: Table) -> None:
+        """Refuse rows that will not fit, before the work on them is done."""
+        if format_of(as_path(self.options.output)) == "xlsx":
+            _check_sheet(self.count + len(table.rows), len(table.header))
+            for number, row in enumerate(table.rows, self.count + 2):
+                for cell in row:
+                    _sheet_text(cell, number)
+
     def add(self, row: Sequence[Any], cells: dict[str, Any]) -> None:
         self.added |= dict.fromkeys(cells)
         self._waiting.append((row, cells))
@@ -213,15 +221,25 @@ def _write_parquet(
             )
 
 
+def _beyond_a_sheet(limit: str) -> DataError:
+    return DataError(f"An .xlsx file holds at most {limit}. Choose a .csv --output.")
+
+
+def _check_sheet(rows: int, columns: int) -> None:
+    if rows >= _SHEET_ROWS or columns > MAX_COLUMNS:
+        raise _beyond_a_sheet(f"{_SHEET_ROWS:,} rows and {MAX_COLUMNS:,} columns")
+
+
+def _sheet_text(cell: Any, row: int) -> str:
+    if len(text := _storable(cell)) > _SHEET_CELL:
+        raise _beyond_a_sheet(f"{_SHEET_CELL:,} characters in a cell, and row {row} has more")
+    return text
+
+
 def _write_workbook(path: Path, header: list[str], rows: Rows, count: int) -> None:
     import xlsxwriter
 
-    def require(holds: bool, limit: str) -> None:
-        if not holds:
-            raise DataError(f"An .xlsx file holds at most {limit}. Choose a .csv --output.")
-
-    require(count < _SHEET_ROWS, f"{_SHEET_ROWS:,} rows")
-    require(len(header) <= MAX_COLUMNS, f"{MAX_COLUMNS:,} columns")
+    _check_sheet(count, len(header))
     options = {"constant_memory": True, "remove_timezone": True, "use_zip64": True}
     try:
         with xlsxwriter.Workbook(path, options) as book:
@@ -238,9 +256,7 @@ def _write_workbook(path: Path, header: list[str], rows: Rows, count: int) -> No
                         and math.isfinite(cell)
                     ):
                         sheet.write(y, x, cell)  # a sheet would round longer numbers
-                    elif text := _storable(cell):
-                        limit = f"{_SHEET_CELL:,} characters in a cell, and row {y + 1} has more"
-                        require(len(text) <= _SHEET_CELL, limit)
+                    elif text := _sheet_text(cell, y + 1):
                         if text.startswith("<r>"):  # write_string would take it for markup
                             sheet.write_rich_string(y, x, text[0], text[1], text[2:])
                         else:

@@ -62,6 +62,9 @@ class ResultWriter:
     def __init__(self, output: OutputOptions, spill: bool = False) -> None:
         self._writer, self.unusable = TableWriter(output, spill), 0
 
+    def expect(self, table: Table) -> None:
+        self._writer.expect(table)
+
     def add(self, row: Sequence[Any], result: Any) -> None:
         self.unusable += isinstance(result, Unusable)
         self._writer.add(row, {f"predicted_{k}": x for k, x in fields_of(result).items()})
