@@ -296,10 +296,13 @@ def test_a_request_joins_a_running_batch_and_one_that_hangs_up_leaves_it(server,
     wait_for(lambda: not (lane.has_work or lane.seats or metric(server, "headway_open_requests")))
 
 
-def test_the_loop_outlives_a_failure_whose_log_quotes_no_text(server, monkeypatch, caplog):
+@pytest.mark.parametrize("broken", [["next_logits"], ["next_logits", "__init__"]])
+def test_the_loop_outlives_a_failure_whose_log_quotes_no_text(server, monkeypatch, caplog, broken):
     body = {"inputs": "private words", "model": "talker", "max_new_tokens": 3}
+    server.post("/generate", json=body)
     with monkeypatch.context() as patch:
-        patch.setattr(Decoder, "next_logits", lambda *_: int(body["inputs"]))
+        for name in broken:
+            patch.setattr(Decoder, name, lambda *_, **__: int(body["inputs"]))
         assert server.post("/generate", json=body).json()["error"]["type"] == "server_error"
     assert "ValueError" in caplog.text and "private" not in caplog.text
     assert server.post("/generate", json=body).json()["tokens"] == 3

@@ -198,9 +198,12 @@ class Decoding(Lane):
         try:
             self._decoder.step()
         except Exception as error:  # inputs were checked before they joined, so it is ours
-            self._decoder = self._new_decoder()
             for seat in self.seats.copy():
                 seat.leave(error)
+            self._decoder.running.clear()
+            self._decoder.waiting.clear()
+            with suppress(Exception):  # a broken device will fail the next step too, and say so
+                self._decoder = self._new_decoder()
         if self._decoder.running:
             self.count(len(self._decoder.running))
         with self.changed:
