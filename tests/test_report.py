@@ -1,9 +1,11 @@
 """What a report says. test_browser.py looks at how it shows."""
 
+import gc
 import html
 import json
 import re
 import shlex
+import weakref
 from collections import Counter
 from pathlib import Path
 
@@ -196,3 +198,14 @@ def test_an_axis_holds_every_value_in_a_few_distinct_ticks(values):
     ticks = [float(label.replace(",", "")) for label in labels]
     slack = 1e-6 * (ticks[-1] - ticks[0])
     assert ticks[0] - slack <= min(values) and max(values) <= ticks[-1] + slack
+
+
+def test_a_report_does_not_keep_the_network_alive(zoo):
+    gc.disable()
+    try:
+        model = headway.train("classify", reviews(30), base=zoo["sorter"], out="m", **TINY)
+        network = weakref.ref(model._bundle.network)
+        del model
+        assert Path("m.report.html").exists() and network() is None
+    finally:
+        gc.enable()

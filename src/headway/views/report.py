@@ -30,9 +30,14 @@ class Report:
     def write(self, path: Path) -> None:
         found, first = self.findings, next(iter(self.scores.values()), {})
         metrics = [name for name, value in first.items() if isinstance(value, float)]
+        # A template's variables outlive it, in a cycle, so it gets no weights.
+        trained = self.trained and {
+            "info": self.trained.info,
+            "config": self.trained.network.config,
+        }
         page = render(
             "report.html",
-            **vars(self),
+            **vars(self) | {"trained": trained},
             first=first,
             metrics=metrics,
             curves=charts.curves(self.trained.history, metrics) if self.trained else [],
