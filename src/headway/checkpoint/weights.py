@@ -71,9 +71,9 @@ def stored_tensors(source: Source, mapped: bool = False) -> Iterator[Readers]:
 def _unpickle(path: Path) -> dict[str, Tensor]:
     if not zipfile.is_zipfile(path):
         raise ModelError(
-            f"{path.name} is damaged, or in the format from before PyTorch 1.6, which cannot be "
-            "read safely. If you trust it, open it with torch.load(weights_only=False) and save "
-            "it again with torch.save"
+            f"{path} is damaged, or in the format from before PyTorch 1.6, which cannot be read "
+            "safely. If you trust it, copy its folder, and in the copy open it with "
+            "torch.load(weights_only=False) and save it again with torch.save"
         )
     try:
         return torch.load(path, "cpu", weights_only=True, mmap=True)
