@@ -68,6 +68,7 @@ def with_avx2_alone(data: Path, folder: Path) -> None:
 
 def a_million_rows(data: Path, folder: Path) -> None:
     """With a model so small that reading, tokenizing and writing would show."""
+    compile_kernels()
     model = folder / "model"
     options = "--base", "scratch", "--layers", 1, "--width", 64, "--steps", 100, "--quiet"
     run("headway", "train", "classify", data / "tweets/train.csv", "--out", model, *options)

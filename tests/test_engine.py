@@ -7,6 +7,7 @@ import random
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest.mock import patch
 
@@ -27,7 +28,7 @@ from headway.engine.panels import Int8Embedding
 from headway.engine.slots import Slots
 from headway.kernels import plain, ranking, simd
 from headway.kernels.products import casting, fixed_weights, linear
-from headway.kernels.tiles import INT8
+from headway.kernels.tiles import BF16, INT8, WIDENED
 from headway.nn import Cache, Packed, Transformer
 
 ERRORS = {"fp32": 1e-5, "bf16": 0.015, "int8": 0.04}  # as a share of the result's size
@@ -174,6 +175,22 @@ def test_slots_agree_with_the_plain_cache_as_their_pool_fills_and_grows(
         as_the_plain_cache(network, lambda: Slots(graphs.pool), logits, arithmetic, seed, 40)
 
 
+def test_graphs_in_several_threads_leave_torchs_choice_of_attention_alone():
+    def decode(_):
+        graphs = Graphs(config, torch.float32, torch.device("cpu"))
+        with torch.no_grad(), fixed_weights(graphs):
+            cache = Slots(graphs.pool)
+            for _ in range(20):
+                network(Packed.of([[1]]), cache=cache)
+                assert torch.backends.cuda.flash_sdp_enabled()
+
+    config = Config(d_model=32, num_heads=1, d_ff=32, vocab_size=9, decoder_layers=2)
+    network = Transformer(config)
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(decode, range(8)))
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
 def as_the_plain_cache(network, new_cache, logits, arithmetic, seed, steps):
     """Returns a function for one more step, given how many tokens each row gets."""
     draw = random.Random(seed)
@@ -245,7 +262,7 @@ def test_a_deep_pre_norm_encoder_has_only_its_top_layers_in_int8():
     with fixed_weights(engine):
         assert torch.allclose(network(tokens).logits, expected, atol=0.1)
     kinds = [engine.panels_of(x.feed_forward.output.weight).kind for x in network.encoder.layers]
-    assert [kind & INT8 for kind in kinds] == [0] * 6 + [INT8] * 6
+    assert [kind & ~WIDENED for kind in kinds] == [BF16] * 6 + [INT8] * 6
     assert not engine.panels_of(network.encoder.layers[-1].self_attention.qkv.weight).kind & INT8
 
 

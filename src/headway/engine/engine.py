@@ -56,7 +56,10 @@ class Engine(Weights):
             spared = any(weight in each for each in self._spared.values())
             with torch.autocast("cpu", enabled=False):
                 kind = self._spared_kind if spared else self.kind
-                self._panels[weight] = Panels(weight, kind, self._store)
+                # A CPU that cannot multiply in bf16 can still store in it.
+                halved = self.kind == INT8 and kind == FP32
+                stored = weight.detach().bfloat16() if halved else weight
+                self._panels[weight] = Panels(stored, kind, self._store)
         return self._panels[weight]
 
     def _spare(self, stack: Stack) -> None:

@@ -15,7 +15,9 @@ from headway.engine.slots import SlotPool, Slots, Step
 from headway.kernels.products import OneDNNWeights
 
 _RUNS_BEFORE_RECORDING = 2  # a recording costs about as much
-_recording = threading.Lock()  # torch allows one at a time
+# cuDNN's attention would first be compiled for each shape.
+_ALL_BUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_one_at_a_time = threading.RLock()  # a recording, and the choice of attention, are process-wide
 
 
 @dataclass
@@ -50,8 +52,7 @@ class Graphs(OneDNNWeights):
             cache.attention = [Step(next(inputs)) for _ in tables]
             x = next(inputs)
             turns = {local: (next(inputs), next(inputs)) for local in rotations}
-            # cuDNN's attention would first be compiled for each shape.
-            with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+            with _one_at_a_time, sdpa_kernel(_ALL_BUT_CUDNN):
                 return layers(
                     stack, x, tokens, causal, None, None, turns, next(inputs, None), cache, None
                 )
@@ -77,7 +78,7 @@ class Graphs(OneDNNWeights):
         """Graphs never run at once, so they share their working memory."""
         memory = next((x.graph.pool() for x in self._shapes.values() if x.graph), None)
         graph = torch.cuda.CUDAGraph()
-        with _recording, torch.cuda.stream(_recording_stream(self._device)):
+        with _one_at_a_time, torch.cuda.stream(_recording_stream(self._device)):
             graph.capture_begin(memory, capture_error_mode="thread_local")
             try:
                 shape.output = step()
