@@ -9,7 +9,7 @@ from headway.data.cells import MAX_CELL, Table, cell_text, is_empty, is_number, 
 from headway.errors import DataError
 from headway.options import DataOptions
 
-TEXT_NAMES = {
+_TEXTS = {
     *("text", "sentence", "review", "tweet", "comment", "message", "content", "body", "document"),
     *("utterance", "query", "question", "prompt", "input", "description", "article", "feedback"),
     *("title", "headline", "subject", "abstract", "summary", "completion", "response", "answer"),
@@ -24,7 +24,7 @@ _PAIRS = [
     *((f"{stem} 1", f"{stem} 2") for stem in ("sentence", "text", "question")),
     *((f"{stem} a", f"{stem} b") for stem in ("sentence", "text")),
 ]
-KNOWN_NAMES = {"id", *TEXT_NAMES, *_TARGETS, *(name for pair in _PAIRS for name in pair)}
+KNOWN_NAMES = {"id", *_TEXTS, *_TARGETS, *(name for pair in _PAIRS for name in pair)}
 _ASIDE_NAME = re.compile(r"(.* )?(id|idx|index|uuid|url|date|timestamp)|(unnamed|predicted) .*")
 _ASIDE_CELL = re.compile(r"https?://\S+|\d{1,4}([-/.])\d\d?\1\d{1,4}([ T][\d:.+\-Z APM]+)?")
 _OTHER_ROLES = "pair", "context", "target"
@@ -172,7 +172,7 @@ def find_columns(
         if before.get("pair") and not pair and len(prose) == 2:
             prose, pair = prose[:1], finder.take(prose[1:])
         words = [i for i in left if not _is_label(sample[i])]
-        named = _by_name(keys, prose or left, TEXT_NAMES, last_word=True)
+        named = _by_name(keys, prose or left, _TEXTS, last_word=True)
         found = _by_name(keys, finder.left(sample), {"text"}) or named or prose or words or left
         text = finder.take([only(table, found, "the text", "--text")])
         if before.get("text") and len(keys) > 1:

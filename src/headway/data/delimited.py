@@ -169,7 +169,7 @@ def _is_table(lines: list[str], separator: str, names: Collection[str]) -> bool:
     first, *below = rows
     if any(cell.startswith(" ") for cell in first) or not could_be_names(first, below):
         return False
-    return has_name(first, names) or is_odd(first, below)
+    return has_name(first, names) or (len(below) > 2 and is_odd(first, below))
 
 
 def _parse(

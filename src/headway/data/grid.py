@@ -9,10 +9,11 @@ from statistics import median, mode
 from typing import Any
 
 from headway.data.cells import Table, cell_text, check_size, is_empty, is_number, shown
-from headway.data.columns import TEXT_NAMES, name_key
+from headway.data.columns import name_key
 
 TITLE_ROWS = 20  # the most that may stand above the header
 _SAMPLE = 1000  # rows
+_SURE_NAMES = {"text", "label"}  # others, such as "question" or "rating", may be a title or data
 _YEAR = re.compile(r"(?<!\S)(19|20)\d\d(?!\S)")
 
 
@@ -122,37 +123,38 @@ def _wide_title(sample: list[list[str]], places: list[int], names: Collection[st
         is_full = _filled(last) >= max(3, width)
         if known[top - 1] > 1 or is_full or _recurs(last, sample[top + 2 :]):
             break  # that row is the header, or data
-        if not could_be_names(sample[top], sample[top + 1 :]):
+        row, below = sample[top], sample[top + 1 :]
+        if not could_be_names(row, below) or (has_name(last, _SURE_NAMES) and known[top] < 2):
             continue
         apart = gaps[top - 1] and not any(gaps[top : top + 4])  # some files double every line end
         keyed = all(row[0][-1:] == ":" and row[-1][-1:] != ":" for row in title)
         worded = top == 1 and (_YEAR.search(" ".join(last)) or (apart and " " in "".join(last)))
-        narrow = all(_filled(row) < width for row in title)
-        row, below = sample[top], sample[top + 1 :]
-        stands_out = _heads_prose(title, row, below, names) if width == 1 else is_odd(row, below)
-        stands_out &= not has_name(last, {"text"})  # which no title says
-        if known[top] > 1 or (known[top] and (keyed or worded or narrow or stands_out)):
+        is_indexed = len(last) == width and not last[0] and all(last[1:])  # as pandas writes it
+        narrow = all(_filled(row) < width for row in title) and not (is_indexed and known[top - 1])
+        if known[top] > 1 or (known[top] and (keyed or worded or narrow)):
             return top
-        set_off = stands_out and apart and len(sample) > 50
-        if (keyed or set_off or (narrow and known[0])) and _likely_header(sample[top:]) == 0:
+        if top < 3 and _is_surely_header(row, below):
+            return top
+        set_off = apart and len(sample) > 50 and is_odd(row, below)
+        is_lone = top == 1 and known[0] and len(last) == 1 < width and is_odd(row, below)
+        if (keyed or set_off or is_lone) and _likely_header(sample[top:]) == 0:
             return top
     return 0
 
 
 def is_odd(row: list[str], below: list[list[str]]) -> bool:
-    """Whether it breaks a regular column. "Feedback" may be just a rare label."""
-    places = (i for i, cell in enumerate(row) if cell and not has_name([cell], TEXT_NAMES))
-    return any(map(_is_regular, filter(None, (_column(below, i) for i in places))))
+    """Whether it has a cell in a regular column, where `could_be_names` found no other like it."""
+    columns = (_column(below, i) for i, cell in enumerate(row) if cell)
+    return any(map(_is_regular, filter(None, columns)))
 
 
-def _heads_prose(
-    title: list[list[str]], row: list[str], below: list[list[str]], names: Collection[str]
-) -> bool:
-    """Of one column. A text may be just "Question", so it must be the only one of its kind."""
-    cells = [cell for each in title for cell in each]
-    outranked = has_name(cells, names) and not has_name(row, {"text"})
-    is_prose = len(below) > 3 and all(" " in "".join(each) for each in below)
-    return is_prose and len(title) < 3 and not outranked
+def _is_surely_header(row: list[str], below: list[list[str]]) -> bool:
+    """Single words, one of them a name that is never data, above rows that all have prose."""
+    if len(below) < 4 or " " in "".join(row) or not all(" " in "".join(x) for x in below):
+        return False
+    if has_name(row[:1], {"id"}):
+        return all(map(is_number, _column(below, 0)))
+    return has_name(row, _SURE_NAMES) and (_filled(row) == 1 or is_odd(row, below))
 
 
 def _is_regular(column: list[str]) -> bool:
