@@ -117,7 +117,7 @@ def test_next_tokens_are_the_networks_odds(model):
         ("a", {"max_new_tokens": "5"}, "must be a whole number"),
         ("a", {"stop": ""}, "not empty"),
         ("a", {"min_new_tokens": 5, "max_new_tokens": 2}, "must not be above"),
-        (["a", None], {}, "Item 2 is NoneType"),
+        (["a", 5], {}, "Item 2 is int"),
         (5, {}, "not int"),
         ("\udcff", {}, "not valid Unicode"),
     ],

@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import pandas
 import pytest
 import torch
 from checkpoints import edit_json
@@ -207,6 +208,17 @@ def use(zoo, task, text):
     return getattr(model, task)(
         text, **{"max_new_tokens": 2} if hasattr(USE[task], "beams") else {}
     )
+
+
+@pytest.mark.parametrize("task", USE)
+@pytest.mark.parametrize("kind", [object, "str", "string"])  # whose gaps are None, NaN and NA
+def test_an_empty_cell_of_a_column_gets_only_an_error(zoo, task, kind):
+    column = pandas.Series(["good", None, "bad name"], dtype=kind)
+    model = headway.load(zoo[ABLE[task]], precision="fp32", quiet=True)
+    options = {"context": "The name is good."} if task == "answer" else {}
+    options |= {"max_new_tokens": 2} if hasattr(USE[task], "beams") else {}
+    first, gap, last = map(fields_of, getattr(model, task)(column, **options))
+    assert gap == {"error": "the text is blank"} and "error" not in first | last
 
 
 @pytest.mark.parametrize("task", USE)

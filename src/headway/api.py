@@ -17,7 +17,7 @@ from headway.checkpoint.card import sample_arguments
 from headway.checkpoint.folder import Bundle, check_destination, save_folder
 from headway.checkpoint.stored import Stored
 from headway.checkpoint.weights import Filled
-from headway.data.inputs import parts_of
+from headway.data.inputs import parts_of, with_gaps_filled
 from headway.data.labelled import label_key
 from headway.data.output import check_not_read, check_output
 from headway.data.table import InParts, is_table
@@ -223,9 +223,13 @@ class Model:
         task, (usage,) = self._task(name), _parted(name, options)
         if isinstance(items, str | bytes | os.PathLike) or not isinstance(items, Iterable):
             raise DataError(f"Expected text or a list of texts, not {type(items).__name__}.")
-        if not is_table(items, DataOptions()) and not (items := list(items)):
-            return iter([])
+        gaps: dict[int, str] = {}
+        if not is_table(items, DataOptions()):
+            items, gaps = with_gaps_filled(items)
+            if not items:
+                return iter([])
         inputs = task.listed(items, usage, self._bundle.info["data"])
+        inputs.faults |= gaps
         found = task.predict(self._bundle, inputs, usage, self._runtime)
         return (task.result(error=x.error) if isinstance(x, Unusable) else x for x in found)
 

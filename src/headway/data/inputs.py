@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-from headway.data.cells import Table, is_empty
+from headway.data.cells import Table, is_empty, plain
 from headway.data.columns import Finder, find_columns, remembered
 from headway.data.table import is_table, read_table
 from headway.errors import DataError
@@ -67,6 +67,17 @@ def parts_of(items: Any, like: dict[str, Any] | None) -> tuple[list[str], list[s
     for place, fault in inputs.faults.items():
         raise DataError(f"Item {place + 1} cannot be used: {fault}.")
     return inputs.texts, inputs.pairs
+
+
+def with_gaps_filled(items: Iterable[Any]) -> tuple[list[Any], dict[int, str]]:
+    """A frame's column has None, NaN or NA for an empty cell. Returns their faults too."""
+    items = list(items)
+    gaps = {
+        place: "the text is blank"
+        for place, item in enumerate(items)
+        if plain(item) is None or type(item).__name__ == "NAType"
+    }
+    return ["" if place in gaps else item for place, item in enumerate(items)], gaps
 
 
 def _as_record(number: int, item: Any, like: dict[str, Any] | None) -> dict[str, str]:

@@ -18,7 +18,9 @@ class Unusable:
 
 def fields_of(result: Any) -> dict[str, Any]:
     """Those that apply to it."""
-    always = () if result.error else getattr(result, "ALWAYS", ())
+    if result.error:
+        return {"error": result.error}
+    always = getattr(result, "ALWAYS", ())
     return {
         name: [vars(x).copy() for x in value] if value and _holds_records(value) else value
         for name, value in vars(result).items()
