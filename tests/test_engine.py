@@ -30,6 +30,7 @@ from headway.kernels import plain, ranking, simd
 from headway.kernels.products import casting, fixed_weights, linear
 from headway.kernels.tiles import BF16, INT8, WIDENED
 from headway.nn import Cache, Packed, Transformer
+from headway.nn.heads import LabelHead
 
 ERRORS = {"fp32": 1e-5, "bf16": 0.015, "int8": 0.04}  # as a share of the result's size
 arithmetics = st.sampled_from(list(ERRORS))
@@ -264,6 +265,13 @@ def test_a_deep_pre_norm_encoder_has_only_its_top_layers_in_int8():
     kinds = [engine.panels_of(x.feed_forward.output.weight).kind for x in network.encoder.layers]
     assert [kind & ~WIDENED for kind in kinds] == [BF16] * 6 + [INT8] * 6
     assert not engine.panels_of(network.encoder.layers[-1].self_attention.qkv.weight).kind & INT8
+
+
+def test_a_classifiers_head_is_not_rounded():
+    head = LabelHead(Config(d_model=32, num_heads=1, d_ff=32, num_labels=2, head_activation="tanh"))
+    expected = head(pooled := torch.randn(3, 32))
+    with fixed_weights(Engine(TINY, "int8")):
+        assert torch.equal(head(pooled), expected)
 
 
 @given(st.integers(1, 9), st.sampled_from([7, 16, 65, 1000, 50257]), st.integers(1, 7))

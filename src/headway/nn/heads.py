@@ -32,13 +32,16 @@ class VocabularyHead(Linear):
 
 
 class LabelHead(nn.Module):
-    """Scores each label from a sequence's or a token's vector, after any dense layer."""
+    """Scores each label from a sequence's or a token's vector, after any dense layer.
+
+    It is small, and its rounding would go straight into the scores, so it is always in fp32.
+    """
 
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config, width = config, config.d_model
         if config.head_activation:
-            self.dense = Linear(width, width, bias=config.has_bias("head_dense"))
+            self.dense = nn.Linear(width, width, bias=config.has_bias("head_dense"))
         self.norm = make_norm(config) if config.head_norm else nn.Identity()
         self.projection = nn.Linear(width, config.num_labels, bias=config.has_bias("labels"))
 
