@@ -185,7 +185,8 @@ def multiply(
     """
     x, out = floats(x.address, x.row_bytes), floats(out.address, out.row_bytes)
     residual, sums = floats(residual.address, residual.row_bytes), floats(scratch, 2 * LINE)
-    size, stride, tiles = panels.row_bytes, 1 if gate else 2, (rows + ROWS - 1) // ROWS
+    most = ROWS - 1 if LANES < 16 and kind == INT8 + WIDENED else ROWS  # it needs spare registers
+    size, stride, tiles = panels.row_bytes, 1 if gate else 2, (rows + most - 1) // most
     for panel in range(first, last, stride):
         other = panel + gate if gate else min(panel + 1, last - 1)
         w = floats(at(panels, panel, 0).address, (other - panel) * size)

@@ -128,6 +128,9 @@ def _emit_tile(
 def _tile(builder: Any, kind: Any, rows: Any, x: Matrix, w: Matrix, *others: Any) -> None:
     """A loop for each kind and number of rows, so that each keeps its sums in registers."""
     depth, out, keep, coming = others
+    if LANES < 16:  # inlined or unrolled, a loop outgrows 16 registers, and halves in speed
+        builder.function.attributes.add("noinline")
+        builder.function.attributes.add("optsize")
     x, out = (each._replace(column_bytes=_LONG(4)) for each in (x, out))
     w, done = w._replace(column_bytes=_LONG(LINE)), builder.append_basic_block()
     switch = builder.switch(builder.add(builder.mul(kind, _LONG(ROWS)), rows), done)
