@@ -60,7 +60,11 @@ def straight_to_engine(
     `read` is given a function to call on each weight, so they need never all be in memory.
     """
     arithmetic, is_large = runtime.arithmetic, config.layers * config.layer_weights > _LARGE
-    always = arithmetic == "bf16" and is_large and not _better_in_torch(runtime, many_rows=True)
+    if arithmetic == "fp32":  # a job that asks for it may be a short one, and need no engine
+        is_ready = runtime.device.type == "cpu" and is_compiled("inference")
+        always = is_large and is_ready and runtime.precision == "auto"
+    else:
+        always = is_large and not _better_in_torch(runtime, many_rows=True)
     engine = new_engine(config, arithmetic, runtime) if always or arithmetic == "int8" else None
     if not engine and arithmetic == "int8":
         raise OptionError("int8 does not work on this CPU. Leave out --precision.")
