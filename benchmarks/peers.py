@@ -64,7 +64,13 @@ def onnx_classifier(name: str, folder: Path) -> Callable[[dict], Sequence]:
             sizes = network.config.num_attention_heads, network.config.hidden_size
             optimize_model(str(path), "bert", *sizes, opt_level=0).save_model_to_file(str(path))
             floats = {"DefaultTensorType": onnx.TensorProto.FLOAT}
-            quantize_dynamic(path, path, per_channel=True, extra_options=floats)
+            # Without VNNI, sums of full-range products saturate, and half the labels change.
+            narrow = not any(
+                x for name, x in torch.cpu.get_capabilities().items() if "vnni" in name
+            )
+            quantize_dynamic(
+                path, path, per_channel=True, reduce_range=narrow, extra_options=floats
+            )
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     session = onnxruntime.InferenceSession(path, options)
