@@ -67,7 +67,8 @@ def train_and_use(name, zoo, out, **more):
     settings = {"max_new_tokens": 6, "temperature": 0}
     options = {
         "answer": {"context": TEXTS[1]},
-        "generate": settings,
+        # So briefly trained, two tokens can tie, and a greedy choice would follow the rounding.
+        "generate": settings | {"temperature": 0.05, "seed": 0},
         "summarize": settings | {"beams": 2},
     }
     options["translate"] = settings
