@@ -221,6 +221,11 @@ def test_an_empty_cell_of_a_column_gets_only_an_error(zoo, task, kind):
     assert gap == {"error": "the text is blank"} and "error" not in first | last
 
 
+def test_none_among_dicts_gets_only_an_error(classifier):
+    found = classifier.classify([None, {"text": "good"}, None])
+    assert [each.error for each in found] == ["the text is blank", None, "the text is blank"]
+
+
 @pytest.mark.parametrize("task", USE)
 @pytest.mark.parametrize(
     "text", ["", " \n\t", "👩‍👩‍👧🙂", "שלום עולם. \u202bمرحبا\u202c", "\u200b\0"]

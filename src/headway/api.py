@@ -224,7 +224,7 @@ class Model:
         if isinstance(items, str | bytes | os.PathLike) or not isinstance(items, Iterable):
             raise DataError(f"Expected text or a list of texts, not {type(items).__name__}.")
         gaps: dict[int, str] = {}
-        if not is_table(items, DataOptions()):
+        if isinstance(items, list | tuple) or not is_table(items, DataOptions()):
             items, gaps = with_gaps_filled(items)
             if not items:
                 return iter([])

@@ -77,7 +77,8 @@ def with_gaps_filled(items: Iterable[Any]) -> tuple[list[Any], dict[int, str]]:
         for place, item in enumerate(items)
         if plain(item) is None or type(item).__name__ == "NAType"
     }
-    return ["" if place in gaps else item for place, item in enumerate(items)], gaps
+    filler = next((item for place, item in enumerate(items) if place not in gaps), "")
+    return [filler if place in gaps else item for place, item in enumerate(items)], gaps
 
 
 def _as_record(number: int, item: Any, like: dict[str, Any] | None) -> dict[str, str]:
