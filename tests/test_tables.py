@@ -32,6 +32,8 @@ ROWS = [
     ("Schön war es leider nicht", "bad"),
     ("Loved every minute of it", "good"),
 ]
+LONG = "boys play in the park while it rains"
+YEARS = ["2021", "2022", "2023"]
 RECORDS = [{"text": text, "label": label} for text, label in ROWS]
 COLUMNS = {key: [record[key] for record in RECORDS] for key in ("text", "label")}
 
@@ -159,6 +161,27 @@ def test_a_title_may_hold_as_many_usual_names_as_the_header(title, header):
         ("message,team\nThanks,ID\n" + "it fell over,bug\n" * 5, ["message", "team"], 6),
         ("message,team\nWrong size,label\n" + "it fell over,bug\n" * 5, ["message", "team"], 6),
         ("text,Bereich\nGreat app,Rating\n" + "it fell over,Bug\n" * 60, ["text", "Bereich"], 61),
+        ("the box is awful;feedback\n" + "it fell over again;bug\n" * 5, ["1", "2"], 6),
+        ("review,Urteil\nFeedback,question\n" + "it fell over,bug\n" * 5, ["review", "Urteil"], 6),
+        ("Meinung\tUrteil\nQuestion\tID\n" + "it fell over\tbug\n" * 5, ["Meinung", "Urteil"], 6),
+        (
+            "Poll,Films\nSent,3 May\nBy,Ann\nreview,topic\n" + f"{LONG},bug\n" * 60,
+            ["review", "topic"],
+            60,
+        ),
+        (
+            f"en,target\n2 {LONG},2 {LONG}\nFeedback,Hallo\n" + f"{LONG},{LONG}\n" * 9,
+            ["en", "target"],
+            11,
+        ),
+        (
+            "works really well;praise\nnever again thank you;bill\nthe box is awful;bug\n",
+            ["1", "2"],
+            3,
+        ),
+        ("Our survey\n\ntext,label\nQuestion,topic\n", ["text", "label"], 1),
+        ("a,b\n" * 19 + "text,label\n" + "it fell over,bug\n" * 5, ["text", "label"], 5),
+        ("review,2021,2022,2023\n" + "it fell over again,1,2,3\n" * 9, ["review", *YEARS], 9),
         ("text,de\n\nanswer,Antwort\ndog,Hund\n", ["text", "de"], 3),
         ("text,my note\n\nquestion,a\n\ndog,b\n\ncat,c\n", ["text", "my note"], 6),
     ],
@@ -183,6 +206,36 @@ def test_only_a_title_is_passed_over(text, header, rows):
 def test_neither_data_nor_a_header_is_taken_for_a_title(text):
     table = read_table(saved("a.csv", text), DataOptions())
     assert len(table.rows) + table.has_header == text.count("\n")
+
+
+@settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    st.sampled_from([["id", "sentence1", "score"], ["Nr", "Satz", "Wert"], ["", "review", "Art"]]),
+    st.sampled_from([[], [["Source:", "Survey"]], [["Our survey of 2024"], []]]),
+    st.integers(1, 25),
+    st.sampled_from(["Feedback", "Thanks", "Why not?", "Wrong size"]),
+    st.sampled_from(["7.25", "topic", "none"]),
+)
+def test_an_odd_row_further_down_is_no_header(header, title, place, text, value):
+    rows = [[str(n), f"{LONG} {n}", str(n / 2)] for n in range(30)]
+    rows[place][1:] = text, value
+    table = read_table(saved("a.csv", as_csv([*title, header, *rows])), DataOptions())
+    assert (table.header, len(table.rows)) == (header, 30)
+
+
+def test_a_header_that_could_be_data_is_reported():
+    body = "it fell over again,bug\n" * 9
+    assert "Row 1" in read_table(saved("a.csv", "Thanks,topic\n" + body), DataOptions()).notes[0]
+    assert not read_table(saved("a.csv", "review,topic\n" + body), DataOptions()).notes
+
+
+@pytest.mark.parametrize(
+    "title", ["", "Our survey of March\n", "a,b\n" * 19, "say what you think of it\n"]
+)
+def test_a_cell_named_in_an_option_marks_the_header(title):
+    name = saved("a.csv", title + "Say what you think of it,7\n" + "it fell over again,1\n" * 30)
+    table = read_table(name, DataOptions(text=["Say what you think of it"]))
+    assert (table.header[1], len(table.rows)) == ("7", 30)
 
 
 def test_prose_under_a_line_of_usual_names_stays_prose():

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from enum import Enum, auto
 from itertools import islice, pairwise, starmap
 from typing import Any, NamedTuple
 
@@ -24,11 +25,26 @@ _PAIRS = [
     *((f"{stem} 1", f"{stem} 2") for stem in ("sentence", "text", "question")),
     *((f"{stem} a", f"{stem} b") for stem in ("sentence", "text")),
 ]
-KNOWN_NAMES = {"id", *_TEXTS, *_TARGETS, *(name for pair in _PAIRS for name in pair)}
 _ASIDE_NAME = re.compile(r"(.* )?(id|idx|index|uuid|url|date|timestamp)|(unnamed|predicted) .*")
 _ASIDE_CELL = re.compile(r"https?://\S+|\d{1,4}([-/.])\d\d?\1\d{1,4}([ T][\d:.+\-Z APM]+)?")
 _OTHER_ROLES = "pair", "context", "target"
 _SAMPLE = 1000  # rows
+
+
+class Name(Enum):
+    """How far a column's name shows that its row is the header."""
+
+    GIVEN = auto()  # in an option
+    SURE = auto()
+    USUAL = auto()  # it may be a title or data, as "Rating" may
+    OF_TEXT = auto()  # usual, but not for a column of labels
+
+
+KNOWN_NAMES = (
+    dict.fromkeys(["id", *_TEXTS, *(name for pair in _PAIRS for name in pair)], Name.OF_TEXT)
+    | dict.fromkeys(_TARGETS, Name.USUAL)
+    | dict.fromkeys(["text", "label"], Name.SURE)
+)
 
 
 class Columns(NamedTuple):

@@ -3,18 +3,21 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
 
 from headway.data.cells import MAX_CELL, Table
-from headway.data.grid import TITLE_ROWS, could_be_names, following, from_grid, has_name, is_odd
+from headway.data.columns import Name
+from headway.data.grid import following, from_grid
+from headway.data.header import TITLE_ROWS, has_name, header_odds
 from headway.errors import DataError
 
 _SEPARATORS = "\t,;|"
 _SAMPLE = 8_000  # characters; detection is slow
 _ENDING = re.compile(r"\r\n?|\n")
 _ESCAPE = re.compile(r"""\\([\\"\t,;|\n])?""")
+_LIKELY = 20  # to one
 _NO_SEPARATOR = "\x1f"  # for a single column
 
 
@@ -29,7 +32,7 @@ class _Part(NamedTuple):
 
 
 def _parts(
-    name: str, blocks: Iterator[list[str]], tabs: bool, names: Collection[str]
+    name: str, blocks: Iterator[list[str]], tabs: bool, names: Mapping[str, Name]
 ) -> Iterator[_Part]:
     """One for each block of lines. A row may run on into the next block, but no further."""
     raw = next(blocks, [])
@@ -54,7 +57,7 @@ def read_delimited(
     name: str,
     blocks: Callable[[], Iterator[list[str]]],
     tabs: bool,
-    names: Collection[str],
+    names: Mapping[str, Name],
     no_header: bool,
     exact: bool = False,
 ) -> Iterator[Table]:
@@ -112,7 +115,7 @@ def _quotes_nothing(parts: Iterable[_Part]) -> bool:
 
 
 def _dialect(
-    name: str, lines: list[str], separator: Any, tabs: bool, names: Collection[str]
+    name: str, lines: list[str], separator: Any, tabs: bool, names: Mapping[str, Name]
 ) -> dict[str, Any]:
     import clevercsv
 
@@ -140,7 +143,7 @@ def _dialect(
     return min(dialects, key=misfits)
 
 
-def _separators(head: list[str], tabs: bool, names: Collection[str]) -> list[str]:
+def _separators(head: list[str], tabs: bool, names: Mapping[str, Name]) -> list[str]:
     """Those that could part the columns, and are not just commas in the text. The best first."""
     for line in head[:TITLE_ROWS]:
         cells = {each: line.split(each) for each in _SEPARATORS if each in line}
@@ -161,15 +164,15 @@ def _separators(head: list[str], tabs: bool, names: Collection[str]) -> list[str
     return [each for each in steady if steady[each] == max(steady.values())]
 
 
-def _is_table(lines: list[str], separator: str, names: Collection[str]) -> bool:
-    """Beyond doubt: all as wide as the first, which is a header."""
+def _is_table(lines: list[str], separator: str, names: Mapping[str, Name]) -> bool:
+    """All as wide as the first, which is a header."""
     rows = list(csv.reader(lines, delimiter=separator))
     if len(rows) < 3 or len(widths := set(map(len, rows))) > 1 or widths == {1}:
         return False
-    first, *below = rows
-    if any(cell.startswith(" ") for cell in first) or not could_be_names(first, below):
+    if any(cell.startswith(" ") for cell in rows[0]):
         return False
-    return has_name(first, names) or (len(below) > 2 and is_odd(first, below))
+    rows = [[cell.strip() for cell in row] for row in rows]
+    return any(rows[0]) and next(header_odds(rows, range(len(rows)), names)) > _LIKELY
 
 
 def _parse(

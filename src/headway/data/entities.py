@@ -12,7 +12,7 @@ from headway.data.cells import Table, cell_text, is_unicode, shown, without_retu
 from headway.data.columns import Columns, Finder, name_key, only, remembered
 from headway.data.dataset import Dataset, Example, group_column, read_with_target
 from headway.data.files import Source, TextFile, is_folder
-from headway.data.grid import TITLE_ROWS
+from headway.data.header import TITLE_ROWS
 from headway.data.inputs import Inputs, inputs_of, single
 from headway.data.labels import label_key
 from headway.data.table import encoding_notes, format_of, is_table, read_table

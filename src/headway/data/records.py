@@ -3,12 +3,13 @@
 import io
 import json
 import zipfile
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain, islice, pairwise
 from typing import Any
 
 from headway.data.cells import Table, cell_text, check_size, plain
+from headway.data.columns import Name
 from headway.data.files import Source, check_expansion
 from headway.data.grid import from_grid
 from headway.errors import DataError
@@ -16,7 +17,7 @@ from headway.errors import DataError
 MAX_NESTING = 100
 _PART_ROWS = 100_000  # repeated cells take little room in Parquet
 _DECODER = json.JSONDecoder(strict=False)
-type Names = Collection[str] | None  # as `from_grid` takes them
+type Names = Mapping[str, Name] | None  # as `from_grid` takes them
 
 
 def read_json(

@@ -2,17 +2,17 @@
 
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import chain
 from pathlib import Path
 
 from headway.data import records
 from headway.data.cells import MAX_CELL, Table, shown
-from headway.data.columns import KNOWN_NAMES, name_key
+from headway.data.columns import KNOWN_NAMES, Name, name_key
 from headway.data.delimited import read_delimited
 from headway.data.files import Source, TextFile, find_files, is_folder
-from headway.data.grid import has_name
+from headway.data.header import has_name
 from headway.errors import DataError, OptionError
 from headway.options import Data, DataOptions, as_path
 
@@ -94,23 +94,24 @@ def _parts(
     exact: bool,
     size: int | None,
 ) -> Iterator[Table]:
-    given = [
-        *names,
-        *(options.text or []),
-        str(options.pair or ""),
-        str(options.context_column or ""),
-    ]
-    known = KNOWN_NAMES | {name_key(name) for name in given if name and not name.isdecimal()}
+    expected = _keys(names)
+    given = _keys([*(options.text or []), options.pair, options.context_column])
+    known = dict.fromkeys(expected, Name.SURE) | KNOWN_NAMES | dict.fromkeys(given, Name.GIVEN)
     if not isinstance(data, str | os.PathLike):
         yield records.from_memory("The data", data, None if options.no_header else known)
     elif is_folder(data):
         yield _read_folder(data, options, usual_unit, exact)
     elif is_table(data, options) or (columns_needed and options.format != "text"):
         yield from _read_file(Source(data), options, known, exact, size)
-    elif _has_heading(file := TextFile(Source(data), options.encoding), given, options):
+    elif _has_heading(file := TextFile(Source(data), options.encoding), expected + given, options):
         yield from _read_file(file.source, options, known, exact, size)
     else:
         yield from _read_text(file, options.unit or usual_unit, exact, size)
+
+
+def _keys(names: Iterable[str | int | None]) -> list[str]:
+    """Of those that are not positions."""
+    return [name_key(str(name)) for name in names if name and not str(name).isdecimal()]
 
 
 def _read_text(file: TextFile, unit: str, exact: bool, size: int | None) -> Iterator[Table]:
@@ -128,21 +129,20 @@ def is_headed(data: Data, options: DataOptions) -> bool:
     return is_file and _has_heading(TextFile(Source(as_path(data)), options.encoding), [], options)
 
 
-def _has_heading(file: TextFile, names: list[str], options: DataOptions) -> bool:
+def _has_heading(file: TextFile, keys: list[str], options: DataOptions) -> bool:
     """Whether what passes for plain text begins with the text column's name, or as a table does."""
     if options.format or options.unit:
         return False
     with file.open() as lines:
         cells, *rows = (_CELL_END.split(lines.readline(10_000)) for _ in range(20))
-    wanted = {"text", *(name_key(name) for name in names if name and not name.isdecimal())}
     widths = [len(row) for row in rows if "".join(row).strip()]
     is_grid = 2 * widths.count(len(cells)) > len(widths)
     usual = is_grid and sum(has_name([cell], KNOWN_NAMES) for cell in cells) > 1
-    return usual or (len(cells) > 1 and has_name(cells, wanted))
+    return usual or (len(cells) > 1 and has_name(cells, ["text", *keys]))
 
 
 def _read_file(
-    source: Source, options: DataOptions, known: Collection[str], exact: bool, size: int | None
+    source: Source, options: DataOptions, known: dict[str, Name], exact: bool, size: int | None
 ) -> Iterator[Table]:
     form = options.format or _SIGNATURES.get(source.read(4))
     form = form or format_of(source.path, FORMATS | _ALSO_READ)
