@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from headway.data.cells import MAX_CELL, Table
 from headway.data.columns import Name
 from headway.data.grid import following, from_grid
-from headway.data.header import TITLE_ROWS, has_name, header_odds
+from headway.data.header import TITLE_ROWS, find_header, has_name
 from headway.errors import DataError
 
 _SEPARATORS = "\t,;|"
@@ -172,7 +172,9 @@ def _is_table(lines: list[str], separator: str, names: Mapping[str, Name]) -> bo
     if any(cell.startswith(" ") for cell in rows[0]):
         return False
     rows = [[cell.strip() for cell in row] for row in rows]
-    return any(rows[0]) and next(header_odds(rows, range(len(rows)), names)) > _LIKELY
+    rows = list(filter(any, rows))
+    top, odds = find_header(rows, range(len(rows)), names) if rows else (None, 0)
+    return top == 0 and odds > _LIKELY
 
 
 def _parse(

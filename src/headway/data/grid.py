@@ -8,7 +8,7 @@ from typing import Any
 
 from headway.data.cells import Table, cell_text, check_size, is_empty, shown
 from headway.data.columns import Name
-from headway.data.header import has_name, header_odds
+from headway.data.header import find_header, has_name
 
 _SAMPLE = 1000  # rows
 _BEYOND_DOUBT = 5000  # to one, which a single usual name does not give
@@ -34,12 +34,11 @@ def from_grid(
     width = mode(map(len, reversed(sample)))
     top, notes, guessed = None, [], False
     if names is not None:
-        odds = list(header_odds(sample, places, names))
-        top = odds.index(max(odds)) if max(odds) > 1 else None
+        top, odds = find_header(sample, places, names)
         guessed = top is None or not has_name(sample[top], names)
         if top is None:
             notes.append(_NO_HEADER)
-        elif guessed or max(odds) < _BEYOND_DOUBT:
+        elif guessed or odds < _BEYOND_DOUBT:
             row = places[top] + 1
             notes.append(f"Row {row} was taken for the header. If it is data, pass --no-header.")
     if top is None:

@@ -6,19 +6,21 @@ role has such a cell, over how often the column below has one like it.
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import zip_longest
-from math import prod
+from math import inf, prod
 from statistics import mode
 from typing import NamedTuple
 
 from headway.data.cells import is_number
 from headway.data.columns import Name, name_key
 
+type _Kind = Name | str
+
 TITLE_ROWS = 20  # the most that may stand above the header
+_COLUMNS = 30  # of the rest, only those with known names are looked at
 _NEAR = 50  # cells that show what a column is like
 _TRUST = 8  # they count as no more than so many, or one odd cell of data would weigh too much
-_COLUMNS = 30  # of the rest, only those with known names are looked at
 _YEAR = re.compile(r"(?<!\S)(19|20)\d\d(?!\S)")
 
 
@@ -29,62 +31,78 @@ class _Weights(NamedTuple):
     data: float  # added to the number of such cells below
 
 
-# Mostly fitted to generated files, with a lost row counting eight times as much as a gained one.
-_WEIGHTS: dict[Name | str, _Weights] = {
-    Name.GIVEN: _Weights(1, 1, 1e-15, 1e-30),
+# Rough, and set so that a row is sooner gained than lost.
+_WEIGHTS: dict[_Kind, _Weights] = {
     Name.SURE: _Weights(3, 90, 2e-6, 3e-5),
     Name.USUAL: _Weights(10, 5, 0.2, 0.3),
     "word": _Weights(1, 0.15, 0.3, 0.7),
-    "phrase": _Weights(0.008, 0.001, 0.15, 0.05),  # of two or three words
+    "caption": _Weights(1, 1, 0.3, 0.7),  # any words above numbers or dates
+    "phrase": _Weights(0.08, 0.001, 0.3, 0.3),  # of two or three words
     "prose": _Weights(7e-5, 2e-4, 0.2, 10),
-    "question": _Weights(0.15, 0.009, 0.02, 0.1),  # surveys ask in their headers
+    "question": _Weights(0.06, 0.002, 0.008, 0.02),  # surveys ask in their headers
     "key": _Weights(0.2, 0.01, 0.1, 0.03),  # as in "Source:"
     "number": _Weights(0.006, 0.001, 30, 2),
     "empty": _Weights(0.006, 0.005, 3, 0.09),
     "corner": _Weights(10, 0.05, 0.002, 0.2),  # pandas gives its row numbers no heading
     "repeat": _Weights(6e-6, 2e-4, 0.002, 1),  # it comes again in its column
 }
-_NARROW, _WIDE, _MARKED, _WIDE_AGAIN = 0.09, 9e-4, 3000, 0.3  # factors on a title row's odds
-_HOPELESS = 1e-8  # of the best odds so far; below it, only a sure name could win
+_ALSO_LIKE: dict[_Kind, tuple[_Kind, ...]] = {
+    "word": (Name.USUAL, Name.OF_TEXT),
+    "question": ("prose", "phrase"),
+}
+_NARROW, _FULL, _FULL_AGAIN, _MARKED = 0.1, 0.001, 0.2, 3000  # factors on a title row's odds
 _LEAST = 1e-9  # for a whole title, so that the surest names outweigh any
+_BESIDE_A_NAME = 0.05  # the least odds of a cell, since one name makes any header likely
+
+
+class _Cell(NamedTuple):
+    kind: _Kind
+    share: float  # of cells like it in the column
+
+    def odds(self, role: str) -> float:
+        return float(getattr(_WEIGHTS[self.kind], role)) / self.share
 
 
 def has_name(cells: Collection[str], names: Collection[str]) -> bool:
     return any(_key(cell) in names for cell in cells)
 
 
-def header_odds(
+def find_header(
     rows: list[list[str]], places: Sequence[int], names: Mapping[str, Name]
-) -> Iterator[float]:
-    """For each of the first rows: that it is the header, against that all rows are data.
+) -> tuple[int | None, float]:
+    """The likeliest row, if any, and its odds against that all rows are data.
 
     `places` are the rows' numbers before the empty ones were left out.
     """
-    width, best, as_title, in_run = mode(map(_filled, rows)), 1.0, 1.0, False
-    sure = [key for key, name in names.items() if name in (Name.SURE, Name.GIVEN)]
-    for top, row in enumerate(rows[:TITLE_ROWS]):
-        if (as_title < _HOPELESS * best or 0 < top == len(rows) - 1) and not has_name(row, sure):
-            yield (as_title := 0)
+    width, tops = mode(map(_filled, rows)), range(min(len(rows), TITLE_ROWS))
+    given = [key for key, name in names.items() if name is Name.GIVEN]
+    if named := [top for top in tops if has_name(rows[top], given)]:
+        return next((top for top in named if _filled(rows[top]) >= min(width, 2)), named[0]), inf
+
+    found, best, as_title, is_under_data = None, 1.0, 1.0, False
+    for top in tops:
+        row, below = rows[top], rows[top + 1 :]
+        if as_title < _LEAST * best and not has_name(row, names):
+            as_title = 0  # no row without a name could win now, so it need not be weighed
             continue
-        cells = _cells(row, [other for other in rows[top + 1 :] if other != row], names)
-        odds = _joint([(x.header if len(cells) > 1 else x.lone_header) / x.data for x in cells])
-        yield (odds := max(as_title, _LEAST) * (1e6 if _numbers_its_columns(row) else odds))
-        best = max(best, odds)
+        if width > 1 or has_name(row, names):  # files that were joined repeat their header
+            below = [other for other in below if other != row]
+        cells = _cells(row, below, names)
+        count = sum(2 * (cell.kind is Name.SURE) + (cell.kind is Name.USUAL) for cell in cells)
+        role = "header" if len(cells) > 1 else "lone_header"
+        kinds = {cell.kind for cell in cells}
+        least = _BESIDE_A_NAME if count or ("caption" in kinds and "repeat" not in kinds) else 0
+        as_header = _joint([cell.odds(role) for cell in cells], least)
+        odds = max(as_title, _LEAST) * (1e6 if _numbers_its_columns(row) else as_header)
+        if odds > best and (count > 1 or not is_under_data) and (count > 1 or below or not top):
+            found, best = top, odds
 
-        odds, is_wide = _joint([x.title / x.data for x in cells]), _filled(row) >= width
-        odds *= (_WIDE_AGAIN if in_run else _WIDE) if is_wide else _NARROW
-        is_marked = _is_marked(row, places[top : top + 6])
-        in_run = is_wide and not is_marked  # as rows of data are, which must not add up to a title
-        as_title *= min(odds, 1) if in_run else odds * (_MARKED if is_marked else 1)
-
-
-def _cells(row: list[str], below: list[list[str]], names: Mapping[str, Name]) -> list[_Weights]:
-    columns = enumerate(filter(any, zip_longest(row, *below, fillvalue="")))
-    return [
-        _weights(cell, rest, names, is_first=not n)
-        for n, (cell, *rest) in columns
-        if n < _COLUMNS or _key(cell) in names
-    ]
+        is_full, is_marked = _filled(row) >= min(width, 3), _is_marked(rows, top, places, names)
+        as_more = _joint([cell.odds("title") for cell in cells], 0)
+        as_more *= (_FULL_AGAIN if is_under_data else _FULL) if is_full else _NARROW
+        is_under_data = is_full and not is_marked  # such rows must not add up to a title
+        as_title *= min(as_more, 1) if is_under_data else as_more * (_MARKED if is_marked else 1)
+    return found, best
 
 
 def _filled(row: list[str]) -> int:
@@ -96,51 +114,84 @@ def _numbers_its_columns(row: list[str]) -> bool:
     return list(filter(None, row)) == [str(n) for n in range(max(2, _filled(row)))]
 
 
-def _is_marked(row: list[str], places: Sequence[int]) -> bool:
-    """As a title, by a colon or a gap. The next rows must lack one: some files double line ends."""
-    cells, (own, *others) = list(filter(None, row)), places
-    is_apart = len(others) > 1 and others[0] - own > 1 and others[-1] - others[0] < len(others)
-    return is_apart or (cells[0].endswith(":") and not cells[-1].endswith(":"))
+def _is_marked(
+    rows: list[list[str]], top: int, places: Sequence[int], names: Collection[str]
+) -> bool:
+    """As a title: by a gap that the next rows lack, a year above known names, or a colon."""
+    cells, (own, *others) = list(filter(None, rows[top])), places[top : top + 6]
+    if len(others) > 1 and others[0] - own > 1 and others[-1] - others[0] < len(others):
+        # A header, or any row of a short typed file, may have a gap after it too.
+        is_narrow = len(cells) < _filled(rows[top + 1])
+        is_worded = len(rows) > _NEAR and " " in "".join(cells)
+        if is_narrow or is_worded or has_name(rows[top + 1], names):
+            return True
+    if others and _YEAR.search(cells[-1]) and has_name(rows[top + 1], names) and not top:
+        return True
+    return cells[0].endswith(":") and not cells[-1].endswith(":")
 
 
-def _joint(odds: list[float]) -> float:
+def _joint(odds: list[float], least: float) -> float:
     """Cells are not independent, so only the one most against and the two most in favour count."""
     worst, *others = sorted(odds)
-    return worst * prod(each for each in others[-2:] if each > 1)
+    return max(worst, least) * prod(each for each in others[-2:] if each > 1)
 
 
-def _weights(cell: str, below: list[str], names: Mapping[str, Name], is_first: bool) -> _Weights:
+def _cells(row: list[str], below: list[list[str]], names: Mapping[str, Name]) -> list[_Cell]:
+    columns = zip_longest(row, *below, fillvalue="")
+    used = (x for x in columns if x[0] or 2 * sum(map(bool, x)) > len(below))
+    return [
+        _cell(text, rest, names, is_first=not n)
+        for n, (text, *rest) in enumerate(used)
+        if n < _COLUMNS or _key(text) in names
+    ]
+
+
+def _cell(text: str, below: list[str], names: Mapping[str, Name], is_first: bool) -> _Cell:
     counts, near = Counter(map(str.casefold, below)), below[:_NEAR]
-    if cell and cell.casefold() in counts:
-        return _WEIGHTS["repeat"]
-    # Labels come again, so in a column of them a new word stands out.
-    labels = [each for each in near if each and counts[each.casefold()] > 1]
-    has_labels = 2 * len(labels) > len(near) and all(len(each.split()) < 3 for each in labels)
-    kind = _kind(cell, names, has_labels)
-    kinds = (kind, "prose") if kind == "question" else (kind,)
-    alike = sum(_kind(x, names, has_labels) in kinds for x in near if " " in x or x not in labels)
-    weights, trust = _WEIGHTS["corner" if is_first and not cell else kind], min(len(near), _TRUST)
-    return weights._replace(data=(trust * alike / max(len(near), 1) + weights.data) / (trust + 1))
+    if text and text.casefold() in counts:
+        return _Cell("repeat", 1)
+    # Labels come again, so in a column of them any new value stands out.
+    labels = [x for x in near if x and counts[x.casefold()] > 1 and len(x.split()) < 3]
+    has_labels = 2 * len(labels) > len(near)
+    new = Counter(_kind(x, names) for x in near if x not in labels)
+    kind = _kind(text, names)
+    if kind is Name.OF_TEXT:  # a label may be called "question" too
+        kind = "word" if has_labels else Name.USUAL
+    elif kind is Name.SURE and 2 * new["word"] > len(near):  # a list of words may hold any
+        kind = Name.USUAL
+    elif kind in ("word", "phrase", "prose", "question") and _are_numbers(near):
+        kind = "caption"
+    elif kind == "phrase" and has_labels:
+        kind = "word"
+    elif is_first and not text:
+        kind = "corner"
+    alike = sum(new[each] for each in (kind, *_ALSO_LIKE.get(kind, ())))
+    trust = min(len(near), _TRUST)
+    return _Cell(kind, (trust * alike / max(len(near), 1) + _WEIGHTS[kind].data) / (trust + 1))
 
 
-def _kind(cell: str, names: Mapping[str, Name], has_labels: bool) -> Name | str:
-    if not cell:
+def _are_numbers(texts: list[str]) -> bool:
+    return len(texts) > 2 and all(_kind(each, {}) == "number" for each in texts)
+
+
+def _kind(text: str, names: Mapping[str, Name]) -> _Kind:
+    if not text:
         return "empty"
-    if (name := names.get(_key(cell))) is Name.OF_TEXT:
-        name = None if has_labels else Name.USUAL
-    if name and (name is Name.GIVEN or cell[-1] not in ":?.!"):
+    if text[-1] not in ":?.!" and (name := names.get(_key(text))):
         return name
-    if cell[-1] == "?":
+    if text[-1] == "?":
         return "question"
-    words, longest = cell.split(), 7 if max(cell) >= "\u0e00" else 30  # Chinese has no spaces
-    if cell[-1] == ":" and len(cell) <= longest:
-        return "key"
-    if len(cell) <= longest and (cell[0].isdecimal() or is_number(cell) or _YEAR.search(cell)):
-        return "number"
-    if len(cell) > longest or len(words) > 3 or cell[-1] in ".!。":
+    if len(text) > 30:
         return "prose"
-    return "word" if len(words) == 1 or _key(words[-1]) in names else "phrase"
+    if text[-1] == ":":
+        return "key"
+    words, ends = text.split(), text[-1] in ".!。"
+    if (text[0].isdecimal() and len(words) < 4) or is_number(text) or _YEAR.search(text):
+        return "number"
+    if len(words) > 3 or (ends and len(text) > 6):  # "Nr." is no sentence
+        return "prose"
+    return "word" if not ends and (len(words) == 1 or _key(words[-1]) in names) else "phrase"
 
 
-def _key(cell: str) -> str:
-    return name_key(cell) if len(cell) < 300 else ""
+def _key(text: str) -> str:
+    return name_key(text) if len(text) < 300 else ""

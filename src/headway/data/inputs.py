@@ -77,7 +77,7 @@ def with_gaps_filled(items: Iterable[Any]) -> tuple[list[Any], dict[int, str]]:
         for place, item in enumerate(items)
         if plain(item) is None or type(item).__name__ == "NAType"
     }
-    filler = next((item for place, item in enumerate(items) if place not in gaps), "")
+    filler = next((item for item in items if isinstance(item, Mapping)), "")
     return [filler if place in gaps else item for place, item in enumerate(items)], gaps
 
 

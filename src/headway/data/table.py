@@ -96,7 +96,7 @@ def _parts(
 ) -> Iterator[Table]:
     expected = _keys(names)
     given = _keys([*(options.text or []), options.pair, options.context_column])
-    known = dict.fromkeys(expected, Name.SURE) | KNOWN_NAMES | dict.fromkeys(given, Name.GIVEN)
+    known = dict.fromkeys(expected, Name.USUAL) | KNOWN_NAMES | dict.fromkeys(given, Name.GIVEN)
     if not isinstance(data, str | os.PathLike):
         yield records.from_memory("The data", data, None if options.no_header else known)
     elif is_folder(data):
