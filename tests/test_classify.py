@@ -303,10 +303,12 @@ def test_the_folder_quotes_no_row_and_no_path(bert, tmp_path):
             assert private.encode() not in path.read_bytes(), path
 
 
-@pytest.mark.parametrize(("end", "examples"), [(".", 41), ("?", 40)])
+@pytest.mark.parametrize(
+    ("end", "examples"), [(".,other", 41), ("?,other", 41), ("?,Was it?", 40), (".,topic", 40)]
+)
 def test_a_first_row_with_a_label_of_its_own_is_never_published(bert, end, examples):
     lines = [f"{row['text']},{row['label']}" for row in reviews(40)]
-    Path("bare.csv").write_text("\n".join([f"Did Jo call about her results{end},other", *lines]))
+    Path("bare.csv").write_text("\n".join([f"Did Jo call about her results{end}", *lines]))
     assert headway.check("classify", "bare.csv")["examples"] == examples
     train("bare.csv", bert, steps=1)
     assert "Jo call" not in Path("model/headway.json").read_text()

@@ -8,10 +8,9 @@ from typing import Any
 
 from headway.data.cells import Table, cell_text, check_size, is_empty, shown
 from headway.data.columns import Name
-from headway.data.header import find_header, has_name
+from headway.data.header import find_header, is_beyond_doubt
 
 _SAMPLE = 1000  # rows
-_BEYOND_DOUBT = 5000  # to one, which a single usual name does not give
 _NO_HEADER = "No header was found, so the first row is data. Name a column in --text if it is not."
 
 
@@ -34,11 +33,11 @@ def from_grid(
     width = mode(map(len, reversed(sample)))
     top, notes, guessed = None, [], False
     if names is not None:
-        top, odds = find_header(sample, places, names)
-        guessed = top is None or not has_name(sample[top], names)
+        top, _ = find_header(sample, places, names)
+        guessed = top is None or not is_beyond_doubt(sample[top], names)
         if top is None:
             notes.append(_NO_HEADER)
-        elif guessed or odds < _BEYOND_DOUBT:
+        elif guessed:
             row = places[top] + 1
             notes.append(f"Row {row} was taken for the header. If it is data, pass --no-header.")
     if top is None:

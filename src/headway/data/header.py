@@ -67,6 +67,11 @@ def has_name(cells: Collection[str], names: Collection[str]) -> bool:
     return any(_key(cell) in names for cell in cells)
 
 
+def is_beyond_doubt(header: list[str], names: Mapping[str, Name]) -> bool:
+    found = [name for cell in header if (name := names.get(_key(cell)))]
+    return len(found) > 1 or Name.SURE in found or Name.GIVEN in found
+
+
 def find_header(
     rows: list[list[str]], places: Sequence[int], names: Mapping[str, Name]
 ) -> tuple[int | None, float]:

@@ -6,8 +6,9 @@ from functools import cache
 from typing import Any
 
 from headway.data.cells import Table, cell_text, shown, without_returns
-from headway.data.columns import Columns, Finder, only, remembered
+from headway.data.columns import KNOWN_NAMES, Columns, Finder, name_key, only, remembered
 from headway.data.dataset import Dataset, Example, group_column, read_with_target
+from headway.data.header import has_name
 from headway.data.inputs import Inputs, blank_faults, inputs_of, single
 from headway.data.table import is_table, read_table
 from headway.errors import DataError
@@ -27,10 +28,8 @@ def read_asked(
 ) -> Inputs:
     """Questions to answer, from the one `context` if there is one."""
     table = read_table(data, options, [*_KNOWN, *remembered(like)], context is None, exact=True)
-    if context is None and (
-        len(table.header) < 2
-        or (not is_table(data, options) and (table.header_guessed or not table.has_header))
-    ):
+    is_named = has_name(table.header, {*KNOWN_NAMES, *_KNOWN, *map(name_key, remembered(like))})
+    if context is None and (len(table.header) < 2 or not (is_named or is_table(data, options))):
         raise DataError(
             "A question needs a context. Pass --context or --context-file, or a table with a "
             "column for each."
