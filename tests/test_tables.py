@@ -223,9 +223,10 @@ def test_an_odd_row_further_down_is_no_header(header, title, place, text, value)
     assert (table.header, len(table.rows)) == (header, 30)
 
 
-def test_a_header_that_could_be_data_is_reported():
+@pytest.mark.parametrize("first", ["Thanks,topic\n", "Feedback,question\n"])
+def test_a_header_that_could_be_data_is_reported(first):
     body = "it fell over again,bug\n" * 9
-    assert "Row 1" in read_table(saved("a.csv", "Thanks,topic\n" + body), DataOptions()).notes[0]
+    assert "Row 1" in read_table(saved("a.csv", first + body), DataOptions()).notes[0]
     assert not read_table(saved("a.csv", "review,topic\n" + body), DataOptions()).notes
 
 

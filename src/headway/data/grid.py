@@ -33,8 +33,8 @@ def from_grid(
     width = mode(map(len, reversed(sample)))
     top, notes, guessed = None, [], False
     if names is not None:
-        top, _ = find_header(sample, places, names)
-        guessed = top is None or not is_beyond_doubt(sample[top], names)
+        top, odds = find_header(sample, places, names)
+        guessed = top is None or not is_beyond_doubt(sample[top], odds, names)
         if top is None:
             notes.append(_NO_HEADER)
         elif guessed:

@@ -52,6 +52,7 @@ _ALSO_LIKE: dict[_Kind, tuple[_Kind, ...]] = {
 }
 _NARROW, _FULL, _FULL_AGAIN, _MARKED = 0.1, 0.001, 0.2, 3000  # factors on a title row's odds
 _LEAST = 1e-9  # for a whole title, so that the surest names outweigh any
+_SURE_ODDS = 4000  # two names give more only if both suit their columns
 _BESIDE_A_NAME = 0.05  # the least odds of a cell, since one name makes any header likely
 
 
@@ -67,9 +68,9 @@ def has_name(cells: Collection[str], names: Collection[str]) -> bool:
     return any(_key(cell) in names for cell in cells)
 
 
-def is_beyond_doubt(header: list[str], names: Mapping[str, Name]) -> bool:
+def is_beyond_doubt(header: list[str], odds: float, names: Mapping[str, Name]) -> bool:
     found = [name for cell in header if (name := names.get(_key(cell)))]
-    return len(found) > 1 or Name.SURE in found or Name.GIVEN in found
+    return odds > _SURE_ODDS and (len(found) > 1 or Name.SURE in found or Name.GIVEN in found)
 
 
 def find_header(
