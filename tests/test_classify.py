@@ -314,6 +314,18 @@ def test_a_first_row_with_a_label_of_its_own_is_never_published(bert, end, examp
     assert "Jo call" not in Path("model/headway.json").read_text()
 
 
+def test_a_column_whose_name_was_not_stored_is_not_guessed_among_several(bert):
+    asked = "What did you think of it?"
+    lines = [f"{row['text']},{row['label']}" for row in reviews(40)]
+    Path("a.csv").write_text("\n".join([f"{asked},Was it good?", *lines]))
+    model = train("a.csv", bert, steps=1)
+    other = ["not much at all", "it rained all week", "we have a dog"]
+    pandas.DataFrame({"Other": other, asked: TEXTS, "id": [1, 2, 3]}).to_csv("b.csv", index=False)
+    with pytest.raises(headway.DataError, match="--text"):
+        model.predict("classify", "b.csv")
+    assert model.predict("classify", "b.csv", text=asked) == model.classify(TEXTS)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -34,7 +34,10 @@ def read(lines, names=(), **options):
         ("sentence,0,1,2", "It fell over again#,0,1,0 / Pay me back now#,1,0,0"),
         ("Timestamp,How was it?,Tell us why you say so", "2024/01/02 10:0#,4,It was all good#"),
         ("Timestamp,1. How did you like it,2. Why", "2024/01/02 10:0#,4,It was all good#"),
-        ("Texto original,Texto traducido", "Un perro corre solo#,A dog runs off alone#"),
+        ("Original,Texto traducido", "Un perro corre solo#,A dog runs off alone#"),
+        ("fr,de", "chien#,Hund# / chat#,Katze#"),
+        ("text_es,de-DE", "el perro#,der Hund# / gato#,Katze#"),
+        ("Comments", "Nice one# / Too slow#"),
     ],
 )
 def test_a_header_in_any_words_is_found(header, rows, times):
@@ -50,7 +53,14 @@ def test_a_header_in_any_words_is_found(header, rows, times):
         (f"{PHRASES} / English,Englisch / Good night,Gute Nacht", 5),
         ("the dog,le chien / the cat,le chat / in,en / of,de / the house,la maison", 5),
         ("apple / banana / title / text / pear / plum", 6),
-        (f"Front,Back /  / Hello,Hallo / {PHRASES}", 4),
+        (f"Hello,Hallo / {PHRASES}", 4),
+        ("Good morning,Guten Morgen / I am hungry.,Ich habe Hunger. / Who is it?,Wer ist da?", 3),
+        ("hello,bonjour / dog,chien / cat,chat", 3),
+        ("no,no / it,eso / dog,perro", 3),
+        ("Hello,Hallo" + " / A dog runs in the park,Ein Hund rennt im Park" * 30 + " / Yes,Ja", 32),
+        ("Loved it,positive / Hated it,negative / Would not buy again,negative", 3),
+        ("Great / Too slow / Would not buy again / Hated it", 4),
+        (f"Our phrases of 2024 /  / Front,Back / Hello,Hallo / {PHRASES}", 4),
         (f"Good night,Gute Nacht /  / Hello,Hallo / {PHRASES}", 5),
         (f"How are you?,Wie geht es dir? / {PHRASES}", 4),
         ("Front,Back /  / Hello,Hallo" + f" / {PHRASES}" * 20, 61),
@@ -66,6 +76,11 @@ def test_a_header_in_any_words_is_found(header, rows, times):
 )
 def test_no_row_is_lost(text, rows):
     assert sum(map(any, read(text, ["en", "de", "english"]).rows)) == rows
+
+
+def test_a_list_of_pairs_keeps_its_first():
+    pairs = [("hello", "bonjour"), ("dog", "chien"), ("cat", "chat")]
+    assert read_table(pairs, DataOptions()).rows == pairs
 
 
 @pytest.mark.parametrize("place", [2, 100])

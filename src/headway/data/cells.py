@@ -22,6 +22,7 @@ _PRINTED = re.compile(
     r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[\d\]})])(\s+(?=['"\d\[{a]))?|array|,\s*dtype=[^)]*"""
 )
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_UNSPACED = re.compile("[\u0e00-\u17ff\u2e80-\U0010ffff]")
 _dumps = json.JSONEncoder(ensure_ascii=False).encode
 
 
@@ -35,6 +36,7 @@ class Table:
     notes: list[str] = field(default_factory=list)
     has_header: bool = True
     header_guessed: bool = False
+    is_named: bool = True  # its header was declared, or holds a known name
     is_plain: bool = False  # a text file, whose lines are the rows
     types: dict[int, Any] = field(default_factory=dict)  # Arrow's, by column, where known
     first: Table | None = None  # of the parts of a long file; its cells choose the columns of all
@@ -129,6 +131,11 @@ def is_empty(row: Sequence[Any]) -> bool:
 
 def is_unicode(text: str) -> bool:
     return text.isascii() or not _SURROGATE.search(text)
+
+
+def is_unspaced(text: str) -> bool:
+    """Chinese, Japanese and Thai put no spaces between words."""
+    return bool(_UNSPACED.search(text))
 
 
 def is_number(text: str) -> bool:

@@ -6,9 +6,19 @@ from enum import Enum, auto
 from itertools import islice, pairwise, starmap
 from typing import Any, NamedTuple
 
-from headway.data.cells import MAX_CELL, Table, cell_text, is_empty, is_number, is_unicode, shown
+from headway.data.cells import (
+    MAX_CELL,
+    Table,
+    cell_text,
+    is_empty,
+    is_number,
+    is_unicode,
+    is_unspaced,
+    shown,
+)
 from headway.errors import DataError
 from headway.options import DataOptions
+from headway.text.language import CODES
 
 _TEXTS = {
     *("text", "sentence", "review", "tweet", "comment", "message", "content", "body", "document"),
@@ -42,6 +52,7 @@ class Name(Enum):
 
 KNOWN_NAMES = (
     dict.fromkeys(["id", *_TEXTS, *(name for pair in _PAIRS for name in pair)], Name.OF_TEXT)
+    | dict.fromkeys([f"{name}s" for name in _TEXTS], Name.OF_TEXT)
     | dict.fromkeys(_TARGETS, Name.USUAL)
     | dict.fromkeys(["text", "label"], Name.SURE)
 )
@@ -76,6 +87,13 @@ def name_key(name: str) -> str:
     """The same for reviewText, Review Text and review_text."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Za-z])(?=\d)", " ", name)
     return " ".join(re.findall(r"[^\W_]+", spaced)).casefold() or name.strip()
+
+
+def language_named(name: str) -> str | None:
+    """`de` for a column called de, de-DE, text_de or German."""
+    words = [word for word in name_key(name).split() if word not in ("text", "sentence")]
+    regional = re.fullmatch("[a-z]{2}[-_][A-Z]{2}", name.strip())
+    return CODES.get(words[0]) if (len(words) == 1 or regional) and words[0] != "id" else None
 
 
 def remembered(like: dict[str, Any] | None) -> list[str]:
@@ -250,8 +268,7 @@ def _is_aside(key: str, cells: list[str]) -> bool:
 
 
 def _is_prose(cells: list[str]) -> bool:
-    # Chinese, Japanese and Thai put no spaces between words.
-    long = sum(c.count(" ") > 1 or (len(c) > 7 and max(c) >= "\u0e00") for c in cells)
+    long = sum(c.count(" ") > 1 or (len(c) > 7 and is_unspaced(c)) for c in cells)
     lists = sum(cell[0] + cell[-1] == "[]" for cell in cells)
     return 2 * (long - lists) > len(cells) and len(set(cells)) > min(len(cells) / 2, 200)
 

@@ -173,8 +173,8 @@ def _is_table(lines: list[str], separator: str, names: Mapping[str, Name]) -> bo
         return False
     rows = [[cell.strip() for cell in row] for row in rows]
     rows = list(filter(any, rows))
-    top, odds = find_header(rows, range(len(rows)), names) if rows else (None, 0)
-    return top == 0 and odds > _LIKELY
+    header = find_header(rows, range(len(rows)), names) if rows else None
+    return header is not None and header.row == 0 and header.odds > _LIKELY
 
 
 def _parse(

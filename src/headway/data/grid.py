@@ -8,7 +8,7 @@ from typing import Any
 
 from headway.data.cells import Table, cell_text, check_size, is_empty, shown
 from headway.data.columns import Name
-from headway.data.header import find_header, is_beyond_doubt
+from headway.data.header import find_header
 
 _SAMPLE = 1000  # rows
 _NO_HEADER = "No header was found, so the first row is data. Name a column in --text if it is not."
@@ -31,28 +31,27 @@ def from_grid(
     check_size(name, len(rows), max(len(rows[i]) for i in places))
     sample = [[cell_text(cell).strip() for cell in rows[i]] for i in places]
     width = mode(map(len, reversed(sample)))
-    top, notes, guessed = None, [], False
-    if names is not None:
-        top, odds = find_header(sample, places, names)
-        guessed = top is None or not is_beyond_doubt(sample[top], odds, names)
-        if top is None:
-            notes.append(_NO_HEADER)
-        elif guessed:
-            row = places[top] + 1
-            notes.append(f"Row {row} was taken for the header. If it is data, pass --no-header.")
-    if top is None:
+    found = None if names is None else find_header(sample, places, names)
+    if found is None:
         header, start = [str(n + 1) for n in range(width)], places[0]
+        notes = [] if names is None else [_NO_HEADER]
     else:
-        header, start = sample[top], places[top] + 1
-        if top:
+        header, start, notes = sample[found.row], places[found.row] + 1, []
+        if not found.is_sure:
+            notes.append(
+                f"Row {start} was taken for the header: {shown(', '.join(filter(None, header)))}. "
+                "If it is data, pass --no-header."
+            )
+        if found.row:
             words = shown(next(filter(None, sample[0])))
             notes.append(f"Skipped the title above the header in row {start}: {words}")
-        body = sample[top + 1 :]
+        body = sample[found.row + 1 :]
         if body and all(len(row) == len(header) + 1 and row[0].isdecimal() for row in body):
             header = ["", *header]  # R gives its row numbers no heading
 
     table = Table(name, header, rows[start:], range(start + 1, len(rows) + 1), notes=notes)
-    table.has_header, table.header_guessed = top is not None, guessed
+    table.has_header, table.is_named = found is not None, bool(found and found.is_named)
+    table.header_guessed = bool(found and not found.is_sure)
     table.faults = {place - start: fault for place, fault in faults.items() if place >= start}
     return _evened(table, separator)
 

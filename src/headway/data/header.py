@@ -9,11 +9,12 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from itertools import zip_longest
 from math import inf, prod
+from operator import countOf
 from statistics import mode
 from typing import NamedTuple
 
-from headway.data.cells import is_number
-from headway.data.columns import Name, name_key
+from headway.data.cells import is_number, is_unspaced
+from headway.data.columns import Name, language_named, name_key
 
 type _Kind = Name | str
 
@@ -21,6 +22,7 @@ TITLE_ROWS = 20  # the most that may stand above the header
 _COLUMNS = 30  # of the rest, only those with known names are looked at
 _NEAR = 50  # cells that show what a column is like
 _TRUST = 8  # they count as no more than so many, or one odd cell of data would weigh too much
+_LONGEST_NAME = 300
 _YEAR = re.compile(r"(?<!\S)(19|20)\d\d(?!\S)")
 
 
@@ -37,7 +39,7 @@ _WEIGHTS: dict[_Kind, _Weights] = {
     Name.USUAL: _Weights(10, 5, 0.2, 0.3),
     "word": _Weights(1, 0.15, 0.3, 0.7),
     "caption": _Weights(1, 1, 0.3, 0.7),  # any words above numbers or dates
-    "phrase": _Weights(0.08, 0.001, 0.3, 0.3),  # of two or three words
+    "phrase": _Weights(0.1, 0.001, 0.5, 0.7),  # of two or three words
     "prose": _Weights(7e-5, 2e-4, 0.2, 10),
     "question": _Weights(0.06, 0.002, 0.008, 0.02),  # surveys ask in their headers
     "key": _Weights(0.2, 0.01, 0.1, 0.03),  # as in "Source:"
@@ -47,18 +49,28 @@ _WEIGHTS: dict[_Kind, _Weights] = {
     "repeat": _Weights(6e-6, 2e-4, 0.002, 1),  # it comes again in its column
 }
 _ALSO_LIKE: dict[_Kind, tuple[_Kind, ...]] = {
-    "word": (Name.USUAL, Name.OF_TEXT),
+    "word": ("phrase", Name.USUAL, Name.OF_TEXT),
     "question": ("prose", "phrase"),
 }
+_WORDED = "word", "phrase", "prose", "question"
+_ORDINARY = 0.5  # the most for a row with a twin, which is a header only under a title
 _NARROW, _FULL, _FULL_AGAIN, _MARKED = 0.1, 0.001, 0.2, 3000  # factors on a title row's odds
 _LEAST = 1e-9  # for a whole title, so that the surest names outweigh any
 _SURE_ODDS = 4000  # two names give more only if both suit their columns
 _BESIDE_A_NAME = 0.05  # the least odds of a cell, since one name makes any header likely
 
 
+class Header(NamedTuple):
+    row: int
+    odds: float  # against that all rows are data
+    is_named: bool  # it holds a known name
+    is_sure: bool
+
+
 class _Cell(NamedTuple):
     kind: _Kind
     share: float  # of cells like it in the column
+    twins: set[int]  # the rows below with one that is much like it
 
     def odds(self, role: str) -> float:
         return float(getattr(_WEIGHTS[self.kind], role)) / self.share
@@ -68,47 +80,60 @@ def has_name(cells: Collection[str], names: Collection[str]) -> bool:
     return any(_key(cell) in names for cell in cells)
 
 
-def is_beyond_doubt(header: list[str], odds: float, names: Mapping[str, Name]) -> bool:
-    found = [name for cell in header if (name := names.get(_key(cell)))]
-    return odds > _SURE_ODDS and (len(found) > 1 or Name.SURE in found or Name.GIVEN in found)
-
-
 def find_header(
     rows: list[list[str]], places: Sequence[int], names: Mapping[str, Name]
-) -> tuple[int | None, float]:
-    """The likeliest row, if any, and its odds against that all rows are data.
-
-    `places` are the rows' numbers before the empty ones were left out.
-    """
+) -> Header | None:
+    """`places` are the rows' numbers before the empty ones were left out."""
     width, tops = mode(map(_filled, rows)), range(min(len(rows), TITLE_ROWS))
     given = [key for key, name in names.items() if name is Name.GIVEN]
     if named := [top for top in tops if has_name(rows[top], given)]:
-        return next((top for top in named if _filled(rows[top]) >= min(width, 2)), named[0]), inf
+        top = next((top for top in named if _filled(rows[top]) >= min(width, 2)), named[0])
+        return Header(top, inf, is_named=True, is_sure=True)
 
     found, best, as_title, is_under_data = None, 1.0, 1.0, False
     for top in tops:
-        row, below = rows[top], rows[top + 1 :]
-        if as_title < _LEAST * best and not has_name(row, names):
+        row, below, is_named = rows[top], rows[top + 1 :], has_name(rows[top], names)
+        if as_title < _LEAST * best and not is_named:
             as_title = 0  # no row without a name could win now, so it need not be weighed
             continue
-        if width > 1 or has_name(row, names):  # files that were joined repeat their header
+        if width > 1 or is_named:  # files that were joined repeat their header
             below = [other for other in below if other != row]
         cells = _cells(row, below, names)
-        count = sum(2 * (cell.kind is Name.SURE) + (cell.kind is Name.USUAL) for cell in cells)
-        role = "header" if len(cells) > 1 else "lone_header"
-        kinds = {cell.kind for cell in cells}
-        least = _BESIDE_A_NAME if count or ("caption" in kinds and "repeat" not in kinds) else 0
-        as_header = _joint([cell.odds(role) for cell in cells], least)
-        odds = max(as_title, _LEAST) * (1e6 if _numbers_its_columns(row) else as_header)
-        if odds > best and (count > 1 or not is_under_data) and (count > 1 or below or not top):
-            found, best = top, odds
+        odds = max(as_title, _LEAST) * _as_header(row, cells)
+        # Only plain names make a title of all the rest, or of rows that look like data.
+        is_plain = _names_in(cells) > 1
+        if odds > best and (is_plain or (not is_under_data and (below or not top))):
+            found, best = Header(top, odds, is_named, is_plain and odds > _SURE_ODDS), odds
 
         is_full, is_marked = _filled(row) >= min(width, 3), _is_marked(rows, top, places, names)
-        as_more = _joint([cell.odds("title") for cell in cells], 0)
-        as_more *= (_FULL_AGAIN if is_under_data else _FULL) if is_full else _NARROW
-        is_under_data = is_full and not is_marked  # such rows must not add up to a title
-        as_title *= min(as_more, 1) if is_under_data else as_more * (_MARKED if is_marked else 1)
-    return found, best
+        as_title *= _as_title(cells, is_full, is_marked, is_under_data)
+        is_under_data = is_full and not is_marked
+    return found
+
+
+def _as_header(row: list[str], cells: list[_Cell]) -> float:
+    if _numbers_its_columns(row) or _names_languages(row):
+        return 1e6
+    odds = [cell.odds("header" if len(cells) > 1 else "lone_header") for cell in cells]
+    kinds = {cell.kind for cell in cells}
+    if _names_in(cells) or ("caption" in kinds and "repeat" not in kinds):
+        return _joint(odds, _BESIDE_A_NAME)
+    # A text and its translation are short together, so one such row below explains this one.
+    is_ordinary = len(cells) > 1 and set.intersection(*(cell.twins for cell in cells))
+    return min(_joint(odds, 0), _ORDINARY if is_ordinary else inf)
+
+
+def _as_title(cells: list[_Cell], is_full: bool, is_marked: bool, is_under_data: bool) -> float:
+    odds = _joint([cell.odds("title") for cell in cells], 0)
+    odds *= (_FULL_AGAIN if is_under_data else _FULL) if is_full else _NARROW
+    if is_marked:
+        return odds * _MARKED
+    return min(odds, 1) if is_full else odds  # rows of data must not add up to a title
+
+
+def _names_in(cells: list[_Cell]) -> int:
+    """A sure one counts as two."""
+    return sum(2 * (cell.kind is Name.SURE) + (cell.kind is Name.USUAL) for cell in cells)
 
 
 def _filled(row: list[str]) -> int:
@@ -118,6 +143,12 @@ def _filled(row: list[str]) -> int:
 def _numbers_its_columns(row: list[str]) -> bool:
     """As pandas does where they have no names."""
     return list(filter(None, row)) == [str(n) for n in range(max(2, _filled(row)))]
+
+
+def _names_languages(row: list[str]) -> bool:
+    """One code alone may be a word, as "it" and "no" are."""
+    codes = [language_named(cell[:_LONGEST_NAME]) for cell in row if cell]
+    return None not in codes and len(set(codes)) == len(codes) > 1
 
 
 def _is_marked(
@@ -155,29 +186,27 @@ def _cells(row: list[str], below: list[list[str]], names: Mapping[str, Name]) ->
 def _cell(text: str, below: list[str], names: Mapping[str, Name], is_first: bool) -> _Cell:
     counts, near = Counter(map(str.casefold, below)), below[:_NEAR]
     if text and text.casefold() in counts:
-        return _Cell("repeat", 1)
+        return _Cell("repeat", 1, set())
     # Labels come again, so in a column of them any new value stands out.
-    labels = [x for x in near if x and counts[x.casefold()] > 1 and len(x.split()) < 3]
-    has_labels = 2 * len(labels) > len(near)
-    new = Counter(_kind(x, names) for x in near if x not in labels)
+    is_label = [bool(x) and counts[x.casefold()] > 1 and len(x.split()) < 3 for x in near]
+    has_labels, kinds = 2 * sum(is_label) > len(near), [_kind(x, names) for x in near]
+    new = {n: kind for n, kind in enumerate(kinds) if not is_label[n]}
     kind = _kind(text, names)
     if kind is Name.OF_TEXT:  # a label may be called "question" too
         kind = "word" if has_labels else Name.USUAL
-    elif kind is Name.SURE and 2 * new["word"] > len(near):  # a list of words may hold any
-        kind = Name.USUAL
-    elif kind in ("word", "phrase", "prose", "question") and _are_numbers(near):
+    elif kind is Name.SURE and 2 * countOf(new.values(), "word") > len(near):
+        kind = Name.USUAL  # a list of words may hold any
+    elif kind in _WORDED and len(near) > 2 and {*kinds} == {"number"}:
         kind = "caption"
     elif kind == "phrase" and has_labels:
         kind = "word"
     elif is_first and not text:
         kind = "corner"
-    alike = sum(new[each] for each in (kind, *_ALSO_LIKE.get(kind, ())))
+    alike = {n for n in new if new[n] in (kind, *_ALSO_LIKE.get(kind, ()))}
     trust = min(len(near), _TRUST)
-    return _Cell(kind, (trust * alike / max(len(near), 1) + _WEIGHTS[kind].data) / (trust + 1))
-
-
-def _are_numbers(texts: list[str]) -> bool:
-    return len(texts) > 2 and all(_kind(each, {}) == "number" for each in texts)
+    share = (trust * len(alike) / max(len(near), 1) + _WEIGHTS[kind].data) / (trust + 1)
+    shorter = {n for n in new if (kind, new[n]) == ("phrase", "word")}
+    return _Cell(kind, share, set() if has_labels else alike | shorter)
 
 
 def _kind(text: str, names: Mapping[str, Name]) -> _Kind:
@@ -187,7 +216,7 @@ def _kind(text: str, names: Mapping[str, Name]) -> _Kind:
         return name
     if text[-1] == "?":
         return "question"
-    if len(text) > 30:
+    if len(text) > (11 if is_unspaced(text) else 30):
         return "prose"
     if text[-1] == ":":
         return "key"
@@ -200,4 +229,4 @@ def _kind(text: str, names: Mapping[str, Name]) -> _Kind:
 
 
 def _key(text: str) -> str:
-    return name_key(text) if len(text) < 300 else ""
+    return name_key(text) if len(text) < _LONGEST_NAME else ""

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from headway.data.cells import MAX_CELL, Table, cell_text, is_unicode, shown
-from headway.data.columns import Columns, Finder, matches, name_key, only
+from headway.data.columns import Columns, Finder, language_named, matches, name_key, only
 from headway.data.dataset import Dataset, Example, group_column, read_with_target
 from headway.data.inputs import blank_faults
 from headway.errors import DataError
@@ -50,7 +50,7 @@ def read_translations(data: Data, options: LabelOptions, like: dict[str, Any]) -
     text = text or finder.remembered("text") or in_language(finder, known[0])
     targets = targets or finder.remembered("target") or in_language(finder, known[1])
     filled = finder.filled()
-    named = [index for index in filled if _code_in(table.header[index])]
+    named = [index for index in filled if language_named(table.header[index])]
     if named and len(named) == (not text) + (not targets):
         text, targets = text or finder.take(named[:1]), targets or finder.take(named[-1:])
     # A column called "source" may only say where each row is from.
@@ -66,12 +66,12 @@ def read_translations(data: Data, options: LabelOptions, like: dict[str, Any]) -
     found = _paired(table, text, targets, aligned, group)
 
     def language(given: str | None, column: int, file: Any) -> str | None:
-        heading = _code_in(table.header[column])
+        heading = language_named(table.header[column])
         if given and heading not in (None, language_code(given)):
             raise DataError(
                 f"Column {shown(table.header[column])} is not in {given}. Check the languages."
             )
-        endings = filter(None, map(_code_in, _endings(file)))
+        endings = filter(None, map(language_named, _endings(file)))
         return language_code(given) if given else heading or next(endings, None)
 
     found.facts["languages"] = [
@@ -84,13 +84,9 @@ def read_translations(data: Data, options: LabelOptions, like: dict[str, Any]) -
 def in_language(finder: Finder, language: str | None) -> list[int]:
     """The column that is named for it."""
     header = finder.table.header
-    return finder.named(*(x for x in header if language and _code_in(x) == language_code(language)))
-
-
-def _code_in(name: str) -> str | None:
-    words = [word for word in name_key(name).split() if word not in ("text", "sentence")]
-    regional = re.fullmatch("[a-z]{2}[-_][A-Z]{2}", name.strip())
-    return CODES.get(words[0]) if (len(words) == 1 or regional) and words[0] != "id" else None
+    return finder.named(
+        *(x for x in header if language and language_named(x) == language_code(language))
+    )
 
 
 def _endings(file: Any) -> list[str]:

@@ -6,9 +6,8 @@ from functools import cache
 from typing import Any
 
 from headway.data.cells import Table, cell_text, shown, without_returns
-from headway.data.columns import KNOWN_NAMES, Columns, Finder, name_key, only, remembered
+from headway.data.columns import Columns, Finder, only, remembered
 from headway.data.dataset import Dataset, Example, group_column, read_with_target
-from headway.data.header import has_name
 from headway.data.inputs import Inputs, blank_faults, inputs_of, single
 from headway.data.table import is_table, read_table
 from headway.errors import DataError
@@ -28,8 +27,8 @@ def read_asked(
 ) -> Inputs:
     """Questions to answer, from the one `context` if there is one."""
     table = read_table(data, options, [*_KNOWN, *remembered(like)], context is None, exact=True)
-    is_named = has_name(table.header, {*KNOWN_NAMES, *_KNOWN, *map(name_key, remembered(like))})
-    if context is None and (len(table.header) < 2 or not (is_named or is_table(data, options))):
+    is_meant = table.is_named or is_table(data, options)  # else it is a text with commas in it
+    if context is None and (len(table.header) < 2 or not is_meant):
         raise DataError(
             "A question needs a context. Pass --context or --context-file, or a table with a "
             "column for each."
