@@ -221,9 +221,20 @@ def test_an_empty_cell_of_a_column_gets_only_an_error(zoo, task, kind):
     assert gap == {"error": "the text is blank"} and "error" not in first | last
 
 
-def test_none_among_dicts_gets_only_an_error(classifier):
-    found = classifier.classify([None, {"text": "good"}, None])
+@pytest.mark.parametrize("task", sorted(USE.keys() - {"generate"}))
+def test_none_among_dicts_gets_only_an_error(zoo, task):
+    model = headway.load(zoo[ABLE[task]], precision="fp32", quiet=True)
+    item = {"question": "Which?", "context": "This one."} if task == "answer" else {"text": "good"}
+    options = {"max_new_tokens": 2} if hasattr(USE[task], "beams") else {}
+    found = getattr(model, task)([None, item, None], **options)
     assert [each.error for each in found] == ["the text is blank", None, "the text is blank"]
+
+
+def test_a_malformed_item_after_none_is_named_by_its_own_number(classifier):
+    with pytest.raises(headway.DataError, match="Item 2 "):
+        classifier.classify([None, {"words": "good"}])
+    with pytest.raises(headway.DataError, match="Item 1 "):
+        classifier.tokenize([None, {"text": "good"}])
 
 
 @pytest.mark.parametrize("task", USE)

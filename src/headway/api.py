@@ -17,7 +17,7 @@ from headway.checkpoint.card import sample_arguments
 from headway.checkpoint.folder import Bundle, check_destination, save_folder
 from headway.checkpoint.stored import Stored
 from headway.checkpoint.weights import Filled
-from headway.data.inputs import parts_of, with_gaps_filled
+from headway.data.inputs import parts_of, with_blanks
 from headway.data.labelled import label_key
 from headway.data.output import check_not_read, check_output
 from headway.data.table import InParts, is_table
@@ -225,7 +225,7 @@ class Model:
             raise DataError(f"Expected text or a list of texts, not {type(items).__name__}.")
         gaps: dict[int, str] = {}
         if isinstance(items, list | tuple) or not is_table(items, DataOptions()):
-            items, gaps = with_gaps_filled(items)
+            items, gaps = with_blanks(items)
             if not items:
                 return iter([])
         inputs = task.listed(items, usage, self._bundle.info["data"])

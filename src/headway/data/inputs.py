@@ -52,15 +52,20 @@ def single(like: dict[str, Any]) -> dict[str, Any]:
     return like | {"columns": (like.get("columns") or {}) | {"pair": None}}
 
 
-def parts_of(items: Any, like: dict[str, Any] | None) -> tuple[list[str], list[str] | None]:
-    """The texts and pairs of a Python call: strings, dicts or a frame."""
+def parts_of(
+    items: Any, like: dict[str, Any] | None, blanks: bool = False
+) -> tuple[list[str], list[str] | None]:
+    """The texts and pairs of a Python call: strings, dicts or a frame. `blanks` allows None."""
     if isinstance(items, str | bytes) or not isinstance(items, Iterable):
         raise DataError(f"Expected a list of texts or dicts, not {type(items).__name__}.")
     if isinstance(items, list | tuple) or not is_table(items, DataOptions()):
-        items = [_as_record(number, item, like) for number, item in enumerate(items, 1)]
+        items = [
+            None if blanks and item is None else _as_record(number, item, like)
+            for number, item in enumerate(items, 1)
+        ]
         if not items:
             return [], None
-        if len(set(map(len, items))) > 1:
+        if len({len(item) for item in items if item}) > 1:
             raise DataError("Some items have a `pair` and some have none. Pass them apart.")
         like = None
     inputs = read_inputs(items, DataOptions(), like)
@@ -69,7 +74,7 @@ def parts_of(items: Any, like: dict[str, Any] | None) -> tuple[list[str], list[s
     return inputs.texts, inputs.pairs
 
 
-def with_gaps_filled(items: Iterable[Any]) -> tuple[list[Any], dict[int, str]]:
+def with_blanks(items: Iterable[Any]) -> tuple[list[Any], dict[int, str]]:
     """A frame's column has None, NaN or NA for an empty cell. Returns their faults too."""
     items = list(items)
     gaps = {
@@ -77,8 +82,8 @@ def with_gaps_filled(items: Iterable[Any]) -> tuple[list[Any], dict[int, str]]:
         for place, item in enumerate(items)
         if plain(item) is None or type(item).__name__ == "NAType"
     }
-    filler = next((item for item in items if isinstance(item, Mapping)), "")
-    return [filler if place in gaps else item for place, item in enumerate(items)], gaps
+    blank = None if any(isinstance(item, Mapping) for item in items) else ""  # a row, or a text
+    return [blank if place in gaps else item for place, item in enumerate(items)], gaps
 
 
 def _as_record(number: int, item: Any, like: dict[str, Any] | None) -> dict[str, str]:

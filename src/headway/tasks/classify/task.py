@@ -155,7 +155,7 @@ class Classify(Trainable):
         paired = (like.get("columns") or {}).get("pair")
         if not paired and isinstance(items, list) and all(isinstance(x, str) for x in items):
             return super().listed(items, usage, like)
-        return Inputs.of(*parts_of(items, like))
+        return Inputs.of(*parts_of(items, like, blanks=True))
 
     def predict(
         self, bundle: Bundle, inputs: Inputs, usage: ClassifyOptions, runtime: Runtime

@@ -77,7 +77,7 @@ class Generating(Trainable):
                 raise DataError(f"Item {number + 1} is not a chat: {error}.") from None
         if not chats:
             return super().listed(items, usage, like)
-        texts = checked_texts(["" if number in chats else x for number, x in enumerate(items)])
+        texts = checked_texts(["" if n in chats or x is None else x for n, x in enumerate(items)])
         return Inputs.of([chats.get(number, text) for number, text in enumerate(texts)])
 
     def predict(
