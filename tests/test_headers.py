@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from headway.data.parallel import KNOWN_TO_TRANSLATE
 from headway.data.table import read_table
 from headway.options import DataOptions
 
@@ -35,6 +36,14 @@ def read(lines, names=(), **options):
         ("Timestamp,How was it?,Tell us why you say so", "2024/01/02 10:0#,4,It was all good#"),
         ("Timestamp,1. How did you like it,2. Why", "2024/01/02 10:0#,4,It was all good#"),
         ("Original,Texto traducido", "Un perro corre solo#,A dog runs off alone#"),
+        ("key,de,fr", "save#,Speichern#,Enregistrer# / open#,Öffnen#,Ouvrir#"),
+        ("Your feedback 😊,Mood", "It fell over again#,sad / What a nice day#,glad"),
+        ("ご意見・ご感想（自由記述）,満足度", "とても良かったです。#,満足 / 遅すぎました。#,不満"),
+        (
+            "What did you think?,Overall impression",
+            "It fell over again#,bad / I like it a lot#,good",
+        ),
+        ("Position,Department", "Senior Buyer#,Supply and Logistics / Clerk#,People and Culture"),
         ("fr,de", "chien#,Hund# / chat#,Katze#"),
         ("text_es,de-DE", "el perro#,der Hund# / gato#,Katze#"),
         ("Comments", "Nice one# / Too slow#"),
@@ -57,10 +66,17 @@ def test_a_header_in_any_words_is_found(header, rows, times):
         ("Good morning,Guten Morgen / I am hungry.,Ich habe Hunger. / Who is it?,Wer ist da?", 3),
         ("hello,bonjour / dog,chien / cat,chat", 3),
         ("no,no / it,eso / dog,perro", 3),
-        ("Hello,Hallo" + " / A dog runs in the park,Ein Hund rennt im Park" * 30 + " / Yes,Ja", 32),
+        (
+            "Hello,Hallo"
+            + " / A dog runs in the park,Ein Hund rennt im Park" * 9
+            + f" / {PHRASES}",
+            13,
+        ),
         ("Loved it,positive / Hated it,negative / Would not buy again,negative", 3),
         ("Great / Too slow / Would not buy again / Hated it", 4),
-        (f"Our phrases of 2024 /  / Front,Back / Hello,Hallo / {PHRASES}", 4),
+        ("Lesson 3 / dog,chien / cat,chat / house,maison", 4),
+        (f"#separator:comma / #html:true / {PHRASES} / I am hungry.,Ich habe Hunger.", 6),
+        ("Hi,en / Where is it?,en / Wo ist es denn?,de / It is here.,en / Hier ist es.,de", 5),
         (f"Good night,Gute Nacht /  / Hello,Hallo / {PHRASES}", 5),
         (f"How are you?,Wie geht es dir? / {PHRASES}", 4),
         ("Front,Back /  / Hello,Hallo" + f" / {PHRASES}" * 20, 61),
@@ -76,6 +92,20 @@ def test_a_header_in_any_words_is_found(header, rows, times):
 )
 def test_no_row_is_lost(text, rows):
     assert sum(map(any, read(text, ["en", "de", "english"]).rows)) == rows
+
+
+def test_a_rare_short_row_does_not_hide_a_header():
+    long = " / A dog runs in the park,Ein Hund rennt im Park" * 20
+    assert read(f"Englisch,Deutsch{long} / Thanks,Danke{long}").header == ["Englisch", "Deutsch"]
+
+
+def test_one_name_twice_leaves_the_header_in_doubt():
+    assert "Row 1" in read("question,question" + " / the dog,le chien" * 9).notes[0]
+
+
+@pytest.mark.parametrize("header", ["Translation,Original", "Back,Front"])
+def test_the_names_of_a_phrase_list_are_known_to_translation(header):
+    assert read(f"{header} / Hello,Hallo / {PHRASES}", KNOWN_TO_TRANSLATE).has_header
 
 
 def test_a_list_of_pairs_keeps_its_first():

@@ -22,7 +22,6 @@ _PRINTED = re.compile(
     r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[\d\]})])(\s+(?=['"\d\[{a]))?|array|,\s*dtype=[^)]*"""
 )
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_UNSPACED = re.compile("[\u0e00-\u17ff\u2e80-\U0010ffff]")
 _dumps = json.JSONEncoder(ensure_ascii=False).encode
 
 
@@ -131,11 +130,6 @@ def is_empty(row: Sequence[Any]) -> bool:
 
 def is_unicode(text: str) -> bool:
     return text.isascii() or not _SURROGATE.search(text)
-
-
-def is_unspaced(text: str) -> bool:
-    """Chinese, Japanese and Thai put no spaces between words."""
-    return bool(_UNSPACED.search(text))
 
 
 def is_number(text: str) -> bool:

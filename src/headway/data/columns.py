@@ -6,16 +6,7 @@ from enum import Enum, auto
 from itertools import islice, pairwise, starmap
 from typing import Any, NamedTuple
 
-from headway.data.cells import (
-    MAX_CELL,
-    Table,
-    cell_text,
-    is_empty,
-    is_number,
-    is_unicode,
-    is_unspaced,
-    shown,
-)
+from headway.data.cells import MAX_CELL, Table, cell_text, is_empty, is_number, is_unicode, shown
 from headway.errors import DataError
 from headway.options import DataOptions
 from headway.text.language import CODES
@@ -52,7 +43,7 @@ class Name(Enum):
 
 KNOWN_NAMES = (
     dict.fromkeys(["id", *_TEXTS, *(name for pair in _PAIRS for name in pair)], Name.OF_TEXT)
-    | dict.fromkeys([f"{name}s" for name in _TEXTS], Name.OF_TEXT)
+    | dict.fromkeys(["texts", "sentences", "reviews", "tweets", "comments"], Name.OF_TEXT)
     | dict.fromkeys(_TARGETS, Name.USUAL)
     | dict.fromkeys(["text", "label"], Name.SURE)
 )
@@ -268,7 +259,8 @@ def _is_aside(key: str, cells: list[str]) -> bool:
 
 
 def _is_prose(cells: list[str]) -> bool:
-    long = sum(c.count(" ") > 1 or (len(c) > 7 and is_unspaced(c)) for c in cells)
+    # Chinese, Japanese and Thai put no spaces between words.
+    long = sum(c.count(" ") > 1 or (len(c) > 7 and max(c) >= "\u0e00") for c in cells)
     lists = sum(cell[0] + cell[-1] == "[]" for cell in cells)
     return 2 * (long - lists) > len(cells) and len(set(cells)) > min(len(cells) / 2, 200)
 

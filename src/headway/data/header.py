@@ -13,7 +13,7 @@ from operator import countOf
 from statistics import mode
 from typing import NamedTuple
 
-from headway.data.cells import is_number, is_unspaced
+from headway.data.cells import is_number
 from headway.data.columns import Name, language_named, name_key
 
 type _Kind = Name | str
@@ -38,7 +38,8 @@ _WEIGHTS: dict[_Kind, _Weights] = {
     Name.SURE: _Weights(3, 90, 2e-6, 3e-5),
     Name.USUAL: _Weights(10, 5, 0.2, 0.3),
     "word": _Weights(1, 0.15, 0.3, 0.7),
-    "caption": _Weights(1, 1, 0.3, 0.7),  # any words above numbers or dates
+    "caption": _Weights(2, 1, 0.3, 0.7),  # words above numbers or dates, a question above labels
+    "misfit": _Weights(3, 0.15, 0.3, 0.7),  # a phrase above labels of one word
     "phrase": _Weights(0.1, 0.001, 0.5, 0.7),  # of two or three words
     "prose": _Weights(7e-5, 2e-4, 0.2, 10),
     "question": _Weights(0.06, 0.002, 0.008, 0.02),  # surveys ask in their headers
@@ -53,7 +54,8 @@ _ALSO_LIKE: dict[_Kind, tuple[_Kind, ...]] = {
     "question": ("prose", "phrase"),
 }
 _WORDED = "word", "phrase", "prose", "question"
-_ORDINARY = 0.5  # the most for a row with a twin, which is a header only under a title
+_ORDINARY = 0.1  # a row is data if this share of the next ones are its twins
+_LANGUAGES = 20  # a factor for a row that names two
 _NARROW, _FULL, _FULL_AGAIN, _MARKED = 0.1, 0.001, 0.2, 3000  # factors on a title row's odds
 _LEAST = 1e-9  # for a whole title, so that the surest names outweigh any
 _SURE_ODDS = 4000  # two names give more only if both suit their columns
@@ -68,6 +70,7 @@ class Header(NamedTuple):
 
 
 class _Cell(NamedTuple):
+    text: str
     kind: _Kind
     share: float  # of cells like it in the column
     twins: set[int]  # the rows below with one that is much like it
@@ -99,7 +102,7 @@ def find_header(
         if width > 1 or is_named:  # files that were joined repeat their header
             below = [other for other in below if other != row]
         cells = _cells(row, below, names)
-        odds = max(as_title, _LEAST) * _as_header(row, cells)
+        odds = max(as_title, _LEAST) * _as_header(row, cells, min(len(below), _NEAR))
         # Only plain names make a title of all the rest, or of rows that look like data.
         is_plain = _names_in(cells) > 1
         if odds > best and (is_plain or (not is_under_data and (below or not top))):
@@ -111,16 +114,20 @@ def find_header(
     return found
 
 
-def _as_header(row: list[str], cells: list[_Cell]) -> float:
-    if _numbers_its_columns(row) or _names_languages(row):
+def _as_header(row: list[str], cells: list[_Cell], near: int) -> float:
+    if _numbers_its_columns(row):
         return 1e6
     odds = [cell.odds("header" if len(cells) > 1 else "lone_header") for cell in cells]
     kinds = {cell.kind for cell in cells}
     if _names_in(cells) or ("caption" in kinds and "repeat" not in kinds):
         return _joint(odds, _BESIDE_A_NAME)
-    # A text and its translation are short together, so one such row below explains this one.
-    is_ordinary = len(cells) > 1 and set.intersection(*(cell.twins for cell in cells))
-    return min(_joint(odds, 0), _ORDINARY if is_ordinary else inf)
+    if sum(cell.kind != "empty" for cell in cells) == 1 < len(cells):  # a line of the title
+        return 0
+    if len({language_named(cell.text) for cell in cells} - {None}) > 1:  # "it" alone is a word
+        return _LANGUAGES * _joint(odds, 0)
+    # A text and its translation are short together, which the cells' own odds do not show.
+    twins = set.intersection(*(cell.twins for cell in cells)) if len(cells) > 1 else ()
+    return 0 if len(twins) > _ORDINARY * near else _joint(odds, 0)
 
 
 def _as_title(cells: list[_Cell], is_full: bool, is_marked: bool, is_under_data: bool) -> float:
@@ -133,7 +140,8 @@ def _as_title(cells: list[_Cell], is_full: bool, is_marked: bool, is_under_data:
 
 def _names_in(cells: list[_Cell]) -> int:
     """A sure one counts as two."""
-    return sum(2 * (cell.kind is Name.SURE) + (cell.kind is Name.USUAL) for cell in cells)
+    kinds = {_key(cell.text): cell.kind for cell in cells}.values()
+    return 2 * countOf(kinds, Name.SURE) + countOf(kinds, Name.USUAL)
 
 
 def _filled(row: list[str]) -> int:
@@ -143,12 +151,6 @@ def _filled(row: list[str]) -> int:
 def _numbers_its_columns(row: list[str]) -> bool:
     """As pandas does where they have no names."""
     return list(filter(None, row)) == [str(n) for n in range(max(2, _filled(row)))]
-
-
-def _names_languages(row: list[str]) -> bool:
-    """One code alone may be a word, as "it" and "no" are."""
-    codes = [language_named(cell[:_LONGEST_NAME]) for cell in row if cell]
-    return None not in codes and len(set(codes)) == len(codes) > 1
 
 
 def _is_marked(
@@ -186,27 +188,28 @@ def _cells(row: list[str], below: list[list[str]], names: Mapping[str, Name]) ->
 def _cell(text: str, below: list[str], names: Mapping[str, Name], is_first: bool) -> _Cell:
     counts, near = Counter(map(str.casefold, below)), below[:_NEAR]
     if text and text.casefold() in counts:
-        return _Cell("repeat", 1, set())
+        return _Cell("", "repeat", 1, set())
     # Labels come again, so in a column of them any new value stands out.
-    is_label = [bool(x) and counts[x.casefold()] > 1 and len(x.split()) < 3 for x in near]
+    is_label = [bool(x) and counts[x.casefold()] > 1 and len(x.split()) < 4 for x in near]
     has_labels, kinds = 2 * sum(is_label) > len(near), [_kind(x, names) for x in near]
+    has_numbers = len(near) > 2 and {*kinds} == {"number"}
     new = {n: kind for n, kind in enumerate(kinds) if not is_label[n]}
     kind = _kind(text, names)
     if kind is Name.OF_TEXT:  # a label may be called "question" too
         kind = "word" if has_labels else Name.USUAL
     elif kind is Name.SURE and 2 * countOf(new.values(), "word") > len(near):
         kind = Name.USUAL  # a list of words may hold any
-    elif kind in _WORDED and len(near) > 2 and {*kinds} == {"number"}:
+    elif (kind in _WORDED and has_numbers) or (kind == "question" and has_labels):
         kind = "caption"
     elif kind == "phrase" and has_labels:
-        kind = "word"
+        kind = "word" if kind in kinds else "misfit"
     elif is_first and not text:
         kind = "corner"
     alike = {n for n in new if new[n] in (kind, *_ALSO_LIKE.get(kind, ()))}
     trust = min(len(near), _TRUST)
     share = (trust * len(alike) / max(len(near), 1) + _WEIGHTS[kind].data) / (trust + 1)
     shorter = {n for n in new if (kind, new[n]) == ("phrase", "word")}
-    return _Cell(kind, share, set() if has_labels else alike | shorter)
+    return _Cell(text[:_LONGEST_NAME], kind, share, set() if has_labels else alike | shorter)
 
 
 def _kind(text: str, names: Mapping[str, Name]) -> _Kind:
@@ -216,7 +219,7 @@ def _kind(text: str, names: Mapping[str, Name]) -> _Kind:
         return name
     if text[-1] == "?":
         return "question"
-    if len(text) > (11 if is_unspaced(text) else 30):
+    if len(text) > 30:
         return "prose"
     if text[-1] == ":":
         return "key"

@@ -16,6 +16,9 @@ from headway.text.language import CODES, language_code
 
 SOURCES = "source", "src", "source text", "original", "input", "input text", "text", "sentence"
 _TRANSLATIONS = "target", "tgt", "trg", "target text", "translation", "translated", "output"
+_ON_CARDS = "front", "back", "word", "term", "phrase", "definition", "meaning"
+_LANGUAGES = "en", *(name for name in CODES if len(name) > 3)  # codes are words too: is, it, no
+KNOWN_TO_TRANSLATE = *SOURCES, *_TRANSLATIONS, *_ON_CARDS, *_LANGUAGES
 DOCUMENTS = "document", "article", "dialogue", "dialog", "text", "body", "content", *SOURCES
 _SUMMARIES = (
     "summary",
@@ -39,9 +42,7 @@ KNOWN_TO_GENERATE = *CHATS, *_PROMPTS, "output"
 
 
 def read_translations(data: Data, options: LabelOptions, like: dict[str, Any]) -> Dataset:
-    long_names = [name for name in CODES if len(name) > 3]  # codes are words too: is, it, no
-    usual = [*SOURCES[:2], *_TRANSLATIONS[:3], *long_names, "en"]
-    table, target, aligned = read_with_target(data, options, like, usual)
+    table, target, aligned = read_with_target(data, options, like, KNOWN_TO_TRANSLATE)
     table, group = with_languages_apart(table), group_column(table, options)
     finder = Finder(table, like, target, group)
     text = finder.given(options.text or [], "--text") or in_language(finder, options.source_lang)
@@ -111,7 +112,7 @@ def with_languages_apart(table: Table) -> Table:
 
 
 def read_summaries(data: Data, options: LabelOptions, like: dict[str, Any]) -> Dataset:
-    table, target, aligned = read_with_target(data, options, like, [*DOCUMENTS, "highlights"])
+    table, target, aligned = read_with_target(data, options, like, [*DOCUMENTS, *_SUMMARIES])
     finder = Finder(table, like, target, group := group_column(table, options))
     text = finder.given(options.text or [], "--text") or finder.remembered("text")
     targets = [] if target is None else [target]

@@ -13,7 +13,13 @@ from headway.data.columns import Finder, remembered
 from headway.data.dataset import Dataset, Example
 from headway.data.inputs import Inputs, inputs_of, single
 from headway.data.lessons import Lessons
-from headway.data.parallel import SOURCES, in_language, read_translations, with_languages_apart
+from headway.data.parallel import (
+    KNOWN_TO_TRANSLATE,
+    SOURCES,
+    in_language,
+    read_translations,
+    with_languages_apart,
+)
 from headway.data.table import read_table
 from headway.decoding.generation import SPARE_TOKENS, Alternative, Generation, Generator
 from headway.decoding.sampling import Sampling
@@ -130,7 +136,7 @@ class Translate(Rewriting):
     def inputs(
         self, data: Data, options: DataOptions, usage: TranslateOptions, like: dict[str, Any]
     ) -> Inputs:
-        table = read_table(data, options, [*remembered(like), *SOURCES[:2]])
+        table = read_table(data, options, [*remembered(like), *KNOWN_TO_TRANSLATE])
         apart = with_languages_apart(table)
         if not options.text and (named := in_language(Finder(apart, None), usage.source_lang)):
             options = replace(options, text=[apart.name_of(named[0])])
