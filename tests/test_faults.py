@@ -1,13 +1,17 @@
 """Nothing is lost when things go wrong, and odd input gets a result or a clear refusal."""
 
+import cProfile
 import errno
 import gzip
 import json
 import os
+import pstats
 import re
 import shutil
 import subprocess
 import sys
+import tracemalloc
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -39,6 +43,11 @@ posix = pytest.mark.skipif(os.name != "posix", reason="it needs fork and resourc
 
 def contents(folder):
     return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def zero_the_end(path):
+    content = path.read_bytes()
+    path.write_bytes(content[: len(content) // 2].ljust(len(content), b"\0"))
 
 
 @posix
@@ -159,7 +168,7 @@ def test_a_folder_with_settings_that_are_not_whole_is_refused(classifier, key):
         headway.load("m")
 
 
-@pytest.mark.parametrize("damage", ["task", "data", "run.json", "request"])
+@pytest.mark.parametrize("damage", ["task", "data", "run.json", "request", "tokens", "state"])
 def test_a_run_is_not_resumed_as_another_task_or_from_a_part_of_it(damage, monkeypatch):
     def interrupt(trainer):
         save(trainer)
@@ -176,11 +185,23 @@ def test_a_run_is_not_resumed_as_another_task_or_from_a_part_of_it(damage, monke
         Path("m.checkpoint/run.json").unlink()
     elif damage == "request":
         edit_json(Path("m.checkpoint/run.json"), request={})
+    elif damage == "tokens":
+        zero_the_end(max(Path("m.checkpoint/data").iterdir(), key=lambda x: x.stat().st_size))
+    elif damage == "state":
+        zero_the_end(Path("m.checkpoint/state.safetensors"))
     task, said = (
         ("summarize", r"task \(was translate") if damage == "task" else ("translate", "damaged")
     )
     with pytest.raises(HeadwayError, match=said):
         headway.train(task, rows, resume=True, **options)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "auto", "int8"])
+def test_weights_that_were_damaged_in_place_are_refused(classifier, precision):
+    classifier.save("m")
+    zero_the_end(Path("m/model.safetensors"))
+    with pytest.raises(ModelError, match=r"model\.safetensors is damaged"):
+        headway.load("m", precision=precision).classify("good")
 
 
 STORED = sorted((TESTS / "stored").glob("*/*/headway.json"))
@@ -230,6 +251,11 @@ def test_none_among_dicts_gets_only_an_error(zoo, task):
     assert [each.error for each in found] == ["the text is blank", None, "the text is blank"]
 
 
+def test_a_dict_whose_text_is_none_gets_no_vector(classifier):
+    found = classifier.embed([{"text": None}, {"text": ""}])
+    assert [each.error for each in found] == ["the text is blank", None]
+
+
 def test_a_malformed_item_after_none_is_named_by_its_own_number(classifier):
     with pytest.raises(headway.DataError, match="Item 2 "):
         classifier.classify([None, {"words": "good"}])
@@ -256,6 +282,40 @@ def test_a_long_prompt_takes_no_memory_in_the_square_of_its_length(zoo):
     with torch.profiler.profile(profile_memory=True) as profile:
         use(zoo, "generate", "a " * 4000)
     assert max(event.self_cpu_memory_usage for event in profile.events()) < 4000**2
+
+
+def cost_of(work):
+    """Counts stand in for time, which varies: Python's calls, and the bytes that torch fills."""
+    with torch.profiler.profile(profile_memory=True) as tensors, cProfile.Profile() as calls:
+        tracemalloc.start()
+        work()
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    sizes = [max(event.self_cpu_memory_usage, 0) for event in tensors.events()]
+    return pstats.Stats(calls).total_calls, sum(sizes), peak + max(sizes)
+
+
+@pytest.mark.parametrize("task", USE)
+@pytest.mark.parametrize("grows", ["text", "list"])
+def test_ten_times_the_input_costs_about_ten_times_as_much(zoo, model, prose, task, grows):
+    loaded = headway.load(
+        (zoo | {"talker": model.folder})[ABLE[task]], precision="fp32", quiet=True
+    )
+    options, text = {"max_new_tokens": 2} if hasattr(USE[task], "beams") else {}, prose.read_text()
+
+    def work(times):
+        texts = (
+            [f"{n} {text[:99]}" for n in range(9 * times)]
+            if grows == "list"
+            else [text[:999] * times]
+        )
+        asked = [{"question": "Which?", "context": each} for each in texts]
+        results = getattr(loaded, task)(asked if task == "answer" else texts, **options)
+        assert not any(result.error for result in results)
+
+    work(1)
+    usual, tenfold = cost_of(partial(work, 1)), cost_of(partial(work, 10))
+    assert all(more < 15 * less for less, more in zip(usual, tenfold, strict=True))
 
 
 @pytest.mark.slow
@@ -291,7 +351,7 @@ def test_input_past_a_limit_is_refused_under_a_memory_cap(bert):
     names = ["bomb.csv.gz", "deep.json", "wide.csv", "cell.csv", *sizes]
     command = [sys.executable, "-c", _UNDER_A_CAP, *names]
     lines = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout.splitlines()
-    causes = "unpack", "nest", "16,384", "10,000,000", *["cannot be right"] * 3
+    causes = "unpack", "nest", "16,384", "10,000,000", "at most", "1,024", "16,777,216"
     assert [line for line, cause in zip(lines, causes, strict=True) if cause not in line] == []
 
 

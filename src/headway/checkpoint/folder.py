@@ -9,11 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save_file
-
 from headway.checkpoint import files
 from headway.checkpoint.bundle import FORMAT_VERSION, Bundle
 from headway.checkpoint.card import model_card
+from headway.checkpoint.checksums import save_tensors
 from headway.checkpoint.families import family_for
 from headway.checkpoint.families.family import Family
 from headway.checkpoint.stored import Stored
@@ -112,7 +111,7 @@ def _save_weights(network: Transformer, family: Family, path: Path) -> None:
         for ours, weight in network.named_parameters()
         for theirs, part in family.export(ours, weight.cpu(), network.config).items()
     }
-    save_file(tensors, path, metadata={"format": "pt"})
+    save_tensors(tensors, path, format="pt")
 
 
 def _pad_id(bundle: Bundle) -> int:

@@ -15,6 +15,7 @@ from safetensors import safe_open
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from headway.checkpoint.checksums import tensor_readers
 from headway.checkpoint.families.family import Family
 from headway.checkpoint.source import Source
 from headway.config import Config
@@ -61,7 +62,7 @@ def stored_tensors(source: Source, mapped: bool = False) -> Iterator[Readers]:
                 file = stack.enter_context(
                     safe_open(path, "pt", backend="mmap" if mapped else "pread")
                 )
-                readers |= {key: partial(file.get_tensor, key) for key in file.keys()}  # noqa: SIM118
+                readers |= tensor_readers(file)
             else:
                 tensors = _unpickle(path)
                 readers |= {key: partial(tensors.pop, key) for key in tensors}

@@ -80,7 +80,7 @@ def with_blanks(items: Iterable[Any]) -> tuple[list[Any], dict[int, str]]:
     gaps = {
         place: "the text is blank"
         for place, item in enumerate(items)
-        if plain(item) is None or type(item).__name__ == "NAType"
+        if plain(item) is None or type(item).__name__ in ("NAType", "NaTType")
     }
     blank = None if any(isinstance(item, Mapping) for item in items) else ""  # a row, or a text
     return [blank if place in gaps else item for place, item in enumerate(items)], gaps
@@ -142,7 +142,9 @@ def blank_faults(texts: list[str], pairs: list[str] | None) -> dict[int, str]:
 
 def without_blank_rows(inputs: Inputs, data: Data) -> Inputs:
     """For tasks that can use a typed "", but should invent nothing for a table's empty cell."""
-    blanks = {} if isinstance(data, list | tuple) else blank_faults(inputs.texts, None)
+    blanks, rows = blank_faults(inputs.texts, None), inputs.table.rows
+    if isinstance(data, list | tuple):
+        blanks = {n: fault for n, fault in blanks.items() if inputs.texts[n] not in rows[n]}
     return replace(inputs, faults=blanks | inputs.faults)
 
 

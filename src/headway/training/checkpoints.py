@@ -5,6 +5,8 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
+from functools import partial
+from hashlib import file_digest
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +14,10 @@ from filelock import FileLock, Timeout
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
+from xxhash import xxh3_64
 
 from headway.checkpoint import files
+from headway.checkpoint.checksums import save_tensors, tensor_readers
 from headway.checkpoint.folder import FORMAT_VERSION
 from headway.config import Config
 from headway.errors import ModelError, TrainingFailed
@@ -97,6 +101,7 @@ class Checkpoint:
             "format_version": FORMAT_VERSION,
             "request": request,
             "overwrite": overwrite,
+            "checksums": {path.name: _checksum(path) for path in self.data.iterdir()},
             "config": asdict(plan.config),
             "recipe": asdict(plan.recipe),
             "data": plan.data,
@@ -112,6 +117,9 @@ class Checkpoint:
             run = files.read_json(self._run)
             if run["format_version"] > FORMAT_VERSION:
                 raise ModelError(f"{self.folder} was written by a newer Headway. Upgrade.")
+            for name, written in run.get("checksums", {}).items():
+                if _checksum(self.data / name) != written:
+                    raise ValueError(f"data/{name} has changed since it was saved")
             tokenizer = restore(run)
             config, recipe = Config(**run["config"]), Recipe(**run["recipe"])
             plan = Plan(config, tokenizer, recipe, run["data"], run["generation"])
@@ -120,9 +128,9 @@ class Checkpoint:
             return plan, run["request"] | asked, run["overwrite"]
 
     def save_state(self, tensors: dict[str, Tensor], numbers: dict[str, Any]) -> None:
-        metadata = {"state": json.dumps(numbers)}
+        write = partial(save_tensors, tensors, state=json.dumps(numbers))
         with _failing_the_run():
-            files.replace_file(self._state, lambda path: save_file(tensors, path, metadata))
+            files.replace_file(self._state, write)
 
     def save_kept(self, weights: dict[str, Tensor]) -> None:
         """The best weights so far. The state has its own copy, so a crash may damage this one."""
@@ -135,7 +143,7 @@ class Checkpoint:
 
     def load_state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         with self.reading(), safe_open(self._state, "pt") as file:
-            tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
+            tensors = {name: read() for name, read in tensor_readers(file).items()}
             return tensors, json.loads(file.metadata()["state"])
 
     @contextmanager
@@ -148,6 +156,11 @@ class Checkpoint:
             raise ModelError(
                 f"{self.folder} is damaged ({error}). Start afresh: --overwrite without --resume."
             ) from error
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return file_digest(file, xxh3_64).hexdigest()
 
 
 @contextmanager

@@ -27,6 +27,7 @@ _PROBLEMS = {
 STRETCH_KEYS = "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"
 _NEVER: Settings = {"quantization_config": None, "add_cross_attention": False, "pruned_heads": {}}
 _PREDICTING = "ForCausalLM", "HeadModel", "DoubleHeadsModel", "ForConditionalGeneration", "MTModel"
+_MOST_WEIGHTS = 10**12
 _LIMITS = {
     "layers": 1 << 10,
     "num_labels": 1 << 22,
@@ -176,9 +177,13 @@ def plausible(config: Config) -> Config:
     """Refuses numbers that no real model has, before anything is built to their measure."""
     for name, limit in _LIMITS.items():
         if not 0 < (size := getattr(config, name)) <= limit:
-            raise ModelError(f"its config.json gives {size:,} for {name}, which cannot be right")
-    if (count := count_weights(config)) > 1e12:
-        raise ModelError(f"its config.json makes for {count:,} weights, which cannot be right")
+            raise ModelError(
+                f"its config.json gives {size:,} for {name}; the range is 1 to {limit:,}"
+            )
+    if (count := count_weights(config)) > _MOST_WEIGHTS:
+        raise ModelError(
+            f"its config.json makes for {count:,} weights, of {_MOST_WEIGHTS:,} at most"
+        )
     bases = config.rotary_base, config.local_rotary_base or config.rotary_base
     for number in config.norm_eps, *bases, *config.rotary_stretch:
         if not (isinstance(number, int | float) and 0 < number < math.inf):
