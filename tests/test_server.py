@@ -101,6 +101,7 @@ def test_a_model_is_chosen_by_its_task_or_its_name(server):
     assert "talker, rewriter" in server.post("/generate", json={"inputs": "a"}).text
     refused = server.post("/classify", json={"inputs": "a", "model": "talker"})
     assert refused.status_code == 422 and "not been trained to classify" in refused.text
+    assert "headway train classify DATA --base MODEL" in refused.text
 
 
 def test_a_request_never_names_a_file_or_a_model_to_load(server, zoo):

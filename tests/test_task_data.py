@@ -61,6 +61,32 @@ def test_parallel_tables(header, languages):
     assert pairs_of(source) == PAIRS and source.summary["languages"] == languages
 
 
+SAVED = {
+    "translate": (["source", "target"], PAIRS),
+    "summarize": (["document", "summary"], [(f"{de}\n{en} {de}", en) for en, de in PAIRS]),
+    "generate": (["prompt", "completion"], PAIRS),
+    "answer": (["question", "context", "answer"], [(en, de, de[-6:-1]) for en, de in PAIRS]),
+    "tag": (["text", "spans"], [(de, '[[0, 3, "X"]]') for _, de in PAIRS]),
+}
+
+
+@pytest.mark.parametrize("task", SAVED)
+@pytest.mark.parametrize("way", ["xlsx", "utf-8-sig,", "cp1252;", "utf-16\t"])
+def test_every_task_reads_a_spreadsheets_file_as_a_clean_one(task, way):
+    header, rows = SAVED[task]
+    gap = [None] * len(header)
+    grid = [["Our data of March", *gap[1:]], gap, list(map(str.upper, header)), gap, *rows]
+    frame, name = pandas.DataFrame(grid), "a.xlsx" if way == "xlsx" else "a.csv"
+    if way == "xlsx":
+        frame.to_excel(name, header=False, index=False)
+    else:
+        frame.to_csv(
+            name, header=False, index=False, encoding=way[:-1], sep=way[-1], lineterminator="\r\n"
+        )
+    clean = read(task, table("clean.csv", [header, *rows])).examples
+    assert read(task, name).examples == clean and len(clean) == len(rows)
+
+
 def test_languages_choose_the_columns():
     rows = [{"id": n, "translation": {"de": de, "en": en}} for n, (en, de) in enumerate(PAIRS)]
     assert pairs_of(read("translate", rows, source_lang="English")) == PAIRS

@@ -30,8 +30,7 @@ def read_asked(
     is_meant = table.is_named or is_table(data, options)  # else it is a text with commas in it
     if context is None and (len(table.header) < 2 or not is_meant):
         raise DataError(
-            "A question needs a context. Pass --context or --context-file, or a table with a "
-            "column for each."
+            "A question needs a context. Pass --context, or give each question its own."
         )
     if context is not None:
         inputs = inputs_of(table, options, single(like), _QUESTIONS)

@@ -43,7 +43,8 @@ def reply_to_error(error: Exception, path: str) -> Response:
     if isinstance(error, HTTPException):
         return refusal(error.status_code, error.detail, error.headers)
     if isinstance(error, HeadwayError):
-        message = _FLAG.sub(lambda found: found[1].replace("-", "_"), str(error))
+        advice, *command = str(error).partition("headway train")  # which keeps its flags
+        message = _FLAG.sub(lambda found: found[1].replace("-", "_"), advice) + "".join(command)
         return refusal(422 if isinstance(error, LimitError) else mistaken, message)
     if isinstance(error, RequestValidationError):
         return _malformed(error, mistaken)
