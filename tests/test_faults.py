@@ -252,7 +252,7 @@ def test_none_among_dicts_gets_only_an_error(zoo, task):
 
 
 def test_a_dict_whose_text_is_none_gets_no_vector(classifier):
-    found = classifier.embed([{"text": None}, {"text": ""}])
+    found = classifier.embed([{"note": "", "text": None}, {"note": None, "text": ""}])
     assert [each.error for each in found] == ["the text is blank", None]
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from headway.data.cells import Table, is_empty, plain
-from headway.data.columns import Finder, find_columns, remembered
+from headway.data.columns import Finder, find_columns, locate, remembered
 from headway.data.table import is_table, read_table
 from headway.errors import DataError
 from headway.options import Data, DataOptions
@@ -142,9 +142,11 @@ def blank_faults(texts: list[str], pairs: list[str] | None) -> dict[int, str]:
 
 def without_blank_rows(inputs: Inputs, data: Data) -> Inputs:
     """For tasks that can use a typed "", but should invent nothing for a table's empty cell."""
-    blanks, rows = blank_faults(inputs.texts, None), inputs.table.rows
+    blanks = blank_faults(inputs.texts, None)
     if isinstance(data, list | tuple):
-        blanks = {n: fault for n, fault in blanks.items() if inputs.texts[n] not in rows[n]}
+        table, rows = inputs.table, inputs.table.rows
+        columns = [locate(table, name, "--text") for name in inputs.columns["text"]]
+        blanks = {n: blanks[n] for n in blanks if all(plain(rows[n][i]) is None for i in columns)}
     return replace(inputs, faults=blanks | inputs.faults)
 
 
