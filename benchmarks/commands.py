@@ -31,6 +31,8 @@ def cold_start(data: Path, folder: Path) -> None:
             for x in ("auto", "int8")
         }
         commands["pipeline"] = "benchmarks.pipeline", verb, name, "What a day"
+        for command in commands.values():
+            run(*command)  # which downloads what it needs
         turns = [{x: run(*c, **offline).seconds for x, c in commands.items()} for _ in range(5)]
         *ours, (_, theirs) = ((x, min(turn[x] for turn in turns)) for x in commands)
         for precision, seconds in ours:
