@@ -25,7 +25,14 @@ def cold_start(data: Path, folder: Path) -> None:
     compile_kernels()
     compileall.compile_dir(Path(headway.__file__).parent, quiet=1)  # as pip has done for the peer
     offline = {"environment": {"HF_HUB_OFFLINE": "1"}}
-    for verb, name, options in ("classify", SST2, ()), ("generate", SMOL, ("--max-new-tokens", 20)):
+    saved = folder / "saved"  # its weights have checksums, which loading checks
+    tuning = "--base", SST2, "--steps", 1, "--valid-fraction", 0, "--out", saved, "--quiet"
+    run("headway", "train", "classify", data / "sst2/test.csv", *tuning)
+    for work, verb, name, options in (
+        ("classify", "classify", SST2, ()),
+        ("from a saved folder", "classify", saved, ()),
+        ("generate", "generate", SMOL, ("--max-new-tokens", 20)),
+    ):
         commands = {
             x: ("headway", verb, name, "What a day", *options, "--precision", x)
             for x in ("auto", "int8")
@@ -37,7 +44,7 @@ def cold_start(data: Path, folder: Path) -> None:
         *ours, (_, theirs) = ((x, min(turn[x] for turn in turns)) for x in commands)
         for precision, seconds in ours:
             figures = f"{seconds:.1f} s against {theirs:.1f} s: {seconds / theirs:.2f}"
-            report(f"{verb}, {precision}", figures, "0.5", 2 * seconds <= theirs)
+            report(f"{work}, {precision}", figures, "0.5", 2 * seconds <= theirs)
     seconds = min(run("headway", "--help").seconds for _ in range(5))
     report("--help", f"{seconds:.2f} s", "0.3 s", seconds <= 0.3)
 

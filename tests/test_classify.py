@@ -129,6 +129,7 @@ def test_pairs(bert):
     assert result == model.classify({"text": "awful name", "pair": "the great class"})
     (theirs,) = their_scores("model", [{"text": "awful name", "text_pair": "the great class"}])
     assert result.scores == pytest.approx(theirs, abs=1e-4)
+    assert [each.error for each in model.classify([None, None])] == ["the text is blank"] * 2
     with pytest.raises(headway.DataError, match="pair"):
         model.classify("one text")
 

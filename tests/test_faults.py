@@ -251,6 +251,14 @@ def test_none_among_dicts_gets_only_an_error(zoo, task):
     assert [each.error for each in found] == ["the text is blank", None, "the text is blank"]
 
 
+@pytest.mark.parametrize("task", ["tag", "translate", "summarize", "generate"])
+def test_a_dict_whose_text_is_none_gets_only_an_error(zoo, task):
+    model = headway.load(zoo[ABLE[task]], precision="fp32", quiet=True)
+    options = {"max_new_tokens": 2} if hasattr(USE[task], "beams") else {}
+    found = getattr(model, task)([{"text": None}, {"text": "good"}], **options)
+    assert [bool(each.error) for each in found] == [True, False]
+
+
 def test_a_dict_whose_text_is_none_gets_no_vector(classifier):
     found = classifier.embed([{"note": "", "text": None}, {"note": None, "text": ""}])
     assert [each.error for each in found] == ["the text is blank", None]

@@ -4,9 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from headway.data.parallel import KNOWN_TO_TRANSLATE
+from headway.data.dataset import read_with_target
+from headway.data.parallel import KNOWN_TO_TRANSLATE, read_translations
 from headway.data.table import read_table
-from headway.options import DataOptions
+from headway.errors import DataError
+from headway.options import DataOptions, LabelOptions
 
 PHRASES = "Good morning,Guten Morgen / Thank you,Danke / See you later,Bis später"
 
@@ -119,3 +121,42 @@ def test_a_given_name_may_come_again_as_data(place):
     rows[place] = "word,O"
     table = read(" / ".join(["Word,Tag", *rows]), text=["Word"])
     assert (table.header, len(table.rows)) == (["Word", "Tag"], 200)
+
+
+@pytest.mark.parametrize(
+    ("text", "row"),
+    [
+        ("ok,neutral / Loved it,pos / Would not buy again,neg / Amazing!,pos / Too slow,neg", 1),
+        ("Meinung,Urteil / Great,pos / Too slow,neg / Not bad,pos", 1),
+        ("Thank you,Danke" + " / A dog runs in park #,Ein Hund rennt im Park #" * 3, 1),
+        ("message,team / Wrong size,label" + " / It fell over again #,bug" * 9, 2),
+    ],
+)
+def test_a_row_that_could_be_header_or_data_stops_training_until_that_is_settled(text, row):
+    lines = [line.replace("#", str(n)) for n, line in enumerate(text.split(" / "))]
+    read(" / ".join(lines))
+    with pytest.raises(DataError, match=f"Row {row} of a.csv could be its header or data"):
+        read_with_target("a.csv", LabelOptions(), {})
+    for options, rows in [({"no_header": True}, 0), ({"text": [lines[0].split(",")[0]]}, 1)]:
+        table, *_ = read_with_target("a.csv", LabelOptions(**options), {})
+        assert len(table.rows) == len(lines) - rows
+
+
+def test_a_new_value_above_many_labels_leaves_no_doubt():
+    rows = "".join(f" / Film {n},{'ab'[n % 2]}" for n in range(60))
+    table = read("Meinung,Urteil" + rows)
+    assert (table.header, table.doubt) == (["Meinung", "Urteil"], "")
+
+
+@pytest.mark.parametrize(
+    ("header", "languages"),
+    [
+        ("Englisch,Deutsch", ["en", "de"]),
+        ("Français,Anglais", ["fr", "en"]),
+        ("中文,英文", ["zh", "en"]),
+    ],
+)
+def test_languages_are_known_by_their_own_names(header, languages):
+    read(f"{header} / Hello,Hallo / {PHRASES}")
+    found = read_translations("a.csv", LabelOptions(), {})
+    assert (list(found.facts["languages"]), len(found.examples)) == (languages, 4)

@@ -159,6 +159,8 @@ def test_a_title_may_hold_as_many_usual_names_as_the_header(title, header):
         (",review,Art\nT-1,Why,question\n" + "T-2,it fell,bug\n" * 5, ["", "review", "Art"], 6),
         ("Where is it\nCall me back\nQuestion\n" + "it fell over\n" * 5, ["1"], 8),
         ("message,team\nThanks,ID\n" + "it fell over,bug\n" * 5, ["message", "team"], 6),
+        ("message,team\nWrong size,label\n" + "it fell over,bug\n" * 5, ["message", "team"], 6),
+        ("message,team\nWrong size,label\n" + f"{LONG},bug\n" * 50, ["message", "team"], 51),
         (
             "message,team\nWrong size,label\n" + "".join(f"it fell {n},bug\n" for n in range(5)),
             ["message", "team"],

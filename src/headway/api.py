@@ -226,8 +226,8 @@ class Model:
         gaps: dict[int, str] = {}
         if isinstance(items, list | tuple) or not is_table(items, DataOptions()):
             items, gaps = with_blanks(items)
-            if not items:
-                return iter([])
+            if len(gaps) == len(items):
+                return (task.result(error=fault) for fault in gaps.values())
         inputs = task.listed(items, usage, self._bundle.info["data"])
         inputs.faults |= gaps
         found = task.predict(self._bundle, inputs, usage, self._runtime)

@@ -3,13 +3,14 @@
 import json
 from collections.abc import Callable, Mapping
 from functools import partial
+from hashlib import file_digest
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
-from xxhash import xxh3_64_hexdigest
+from xxhash import xxh3_64, xxh3_64_hexdigest
 
 _PREFIX = "xxh3:"
 
@@ -37,6 +38,11 @@ def tensor_readers(file: Any) -> dict[str, Callable[[], Tensor]]:
         return tensor
 
     return {name: partial(read, name) for name in file.offset_keys()}
+
+
+def file_checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return file_digest(file, xxh3_64).hexdigest()
 
 
 def _checksum(tensor: Tensor) -> str:

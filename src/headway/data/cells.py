@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from enum import IntEnum, auto
 from typing import Any
 
 from headway.errors import DataError
@@ -25,6 +26,15 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _dumps = json.JSONEncoder(ensure_ascii=False).encode
 
 
+class Heading(IntEnum):
+    """How well a table's header is known."""
+
+    NONE = auto()
+    GUESSED = auto()  # from being unlike the rows below
+    NAMED = auto()  # it holds a known name
+    SURE = auto()
+
+
 @dataclass
 class Table:
     name: str
@@ -33,12 +43,15 @@ class Table:
     numbers: Sequence[int]  # of the rows, as a spreadsheet or an editor shows them
     faults: dict[int, str] = field(default_factory=dict)  # why a row is malformed, by index
     notes: list[str] = field(default_factory=list)
-    has_header: bool = True
-    header_guessed: bool = False
-    is_named: bool = True  # its header was declared, or holds a known name
+    heading: Heading = Heading.SURE
+    doubt: str = ""  # about a row that is as likely the header as data
     is_plain: bool = False  # a text file, whose lines are the rows
     types: dict[int, Any] = field(default_factory=dict)  # Arrow's, by column, where known
     first: Table | None = None  # of the parts of a long file; its cells choose the columns of all
+
+    @property
+    def has_header(self) -> bool:
+        return self.heading is not Heading.NONE
 
     def column(self, index: int) -> list[str]:
         cells = (row[index] for row in self.rows)
@@ -51,7 +64,7 @@ class Table:
     def name_of(self, index: int) -> str:
         """What an option would call the column."""
         name = self.header[index]
-        if self.header_guessed and (len(name.split()) > 3 or len(name) > 30):
+        if self.heading < Heading.SURE and (len(name.split()) > 3 or len(name) > 30):
             name = ""  # it may be a row of data after all, and names are published with a model
         return name if name.strip() and self.header.count(name) == 1 else str(index + 1)
 

@@ -153,6 +153,8 @@ def read_with_target(
     is_file = target is not None and os.access(as_path(target), os.F_OK) and not is_folder(target)
     names = [*usual, *remembered(like), str(options.group or ""), "" if is_file else target or ""]
     table = read_table(data, options, names, columns_needed=not is_file)
+    if table.doubt:  # a wrong guess would lose an example, or make a class of a column's name
+        raise DataError(table.doubt)
     if target is None:
         return table, None, False
     if matches(table, target) or (target.isdecimal() and is_table(data, options)) or not is_file:

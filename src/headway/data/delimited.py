@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from headway.data.cells import MAX_CELL, Table
 from headway.data.columns import Name
 from headway.data.grid import following, from_grid
-from headway.data.header import TITLE_ROWS, find_header, has_name
+from headway.data.header import TITLE_ROWS, Header, find_header, has_name
 from headway.errors import DataError
 
 _SEPARATORS = "\t,;|"
@@ -173,8 +173,8 @@ def _is_table(lines: list[str], separator: str, names: Mapping[str, Name]) -> bo
         return False
     rows = [[cell.strip() for cell in row] for row in rows]
     rows = list(filter(any, rows))
-    header = find_header(rows, range(len(rows)), names) if rows else None
-    return header is not None and header.row == 0 and header.odds > _LIKELY
+    header = find_header(rows, range(len(rows)), names) if rows else Header()
+    return header.row == 0 and header.odds > _LIKELY
 
 
 def _parse(

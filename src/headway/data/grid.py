@@ -6,9 +6,9 @@ from itertools import islice
 from statistics import mode
 from typing import Any
 
-from headway.data.cells import Table, cell_text, check_size, is_empty, shown
+from headway.data.cells import Heading, Table, cell_text, check_size, is_empty, shown
 from headway.data.columns import Name
-from headway.data.header import find_header
+from headway.data.header import Header, find_header
 
 _SAMPLE = 1000  # rows
 _NO_HEADER = "No header was found, so the first row is data. Name a column in --text if it is not."
@@ -31,15 +31,15 @@ def from_grid(
     check_size(name, len(rows), max(len(rows[i]) for i in places))
     sample = [[cell_text(cell).strip() for cell in rows[i]] for i in places]
     width = mode(map(len, reversed(sample)))
-    found = None if names is None else find_header(sample, places, names)
-    if found is None:
+    found = Header() if names is None else find_header(sample, places, names)
+    if found.row is None:
         header, start = [str(n + 1) for n in range(width)], places[0]
         notes = [] if names is None else [_NO_HEADER]
     else:
         header, start, notes = sample[found.row], places[found.row] + 1, []
-        if not found.is_sure:
+        if found.heading < Heading.SURE:
             notes.append(
-                f"Row {start} was taken for the header: {shown(', '.join(filter(None, header)))}. "
+                f"Row {start} was taken for the header: {_quoted(header)}. "
                 "If it is data, pass --no-header."
             )
         if found.row:
@@ -50,8 +50,13 @@ def from_grid(
             header = ["", *header]  # R gives its row numbers no heading
 
     table = Table(name, header, rows[start:], range(start + 1, len(rows) + 1), notes=notes)
-    table.has_header, table.is_named = found is not None, bool(found and found.is_named)
-    table.header_guessed = bool(found and not found.is_sure)
+    table.heading = found.heading
+    if found.tied is not None:
+        table.doubt = (
+            f"Row {places[found.tied] + 1} of {name} could be its header or data: "
+            f"{_quoted(sample[found.tied])}. Pass --text with the header's name for the text, or "
+            "--no-header if there is none."
+        )
     table.faults = {place - start: fault for place, fault in faults.items() if place >= start}
     return _evened(table, separator)
 
@@ -64,6 +69,10 @@ def following(
     numbers = range(before + 1, before + 1 + len(rows))
     part = replace(first, rows=rows, numbers=numbers, faults=faults, notes=[], first=first)
     return _evened(part, separator)
+
+
+def _quoted(row: list[str]) -> str:
+    return shown(", ".join(filter(None, row)))
 
 
 def _trim_end(rows: list[Any], more: bool) -> None:

@@ -13,7 +13,7 @@ from operator import countOf
 from statistics import mode
 from typing import NamedTuple
 
-from headway.data.cells import is_number
+from headway.data.cells import Heading, is_number
 from headway.data.columns import Name, language_named, name_key
 
 type _Kind = Name | str
@@ -58,15 +58,16 @@ _ORDINARY = 0.1  # a row is data if this share of the next ones are its twins
 _LANGUAGES = 20  # a factor for a row that names two
 _NARROW, _FULL, _FULL_AGAIN, _MARKED = 0.1, 0.001, 0.2, 3000  # factors on a title row's odds
 _LEAST = 1e-9  # for a whole title, so that the surest names outweigh any
-_SURE_ODDS = 4000  # two names give more only if both suit their columns
+_SURE = 4000  # two names give more only if both suit their columns
+_TIE = 0.3, 30  # between these odds, a first row may be the header or data
 _BESIDE_A_NAME = 0.05  # the least odds of a cell, since one name makes any header likely
 
 
 class Header(NamedTuple):
-    row: int
-    odds: float  # against that all rows are data
-    is_named: bool  # it holds a known name
-    is_sure: bool
+    row: int | None = None
+    odds: float = 1  # against that all rows are data
+    heading: Heading = Heading.NONE
+    tied: int | None = None  # a row that could as well be the header as data
 
 
 class _Cell(NamedTuple):
@@ -83,30 +84,34 @@ def has_name(cells: Collection[str], names: Collection[str]) -> bool:
     return any(_key(cell) in names for cell in cells)
 
 
-def find_header(
-    rows: list[list[str]], places: Sequence[int], names: Mapping[str, Name]
-) -> Header | None:
+def find_header(rows: list[list[str]], places: Sequence[int], names: Mapping[str, Name]) -> Header:
     """`places` are the rows' numbers before the empty ones were left out."""
     width, tops = mode(map(_filled, rows)), range(min(len(rows), TITLE_ROWS))
     given = [key for key, name in names.items() if name is Name.GIVEN]
     if named := [top for top in tops if has_name(rows[top], given)]:
         top = next((top for top in named if _filled(rows[top]) >= min(width, 2)), named[0])
-        return Header(top, inf, is_named=True, is_sure=True)
+        return Header(top, inf, Heading.SURE)
 
-    found, best, as_title, is_under_data = None, 1.0, 1.0, False
+    found, as_title, is_under_data = Header(), 1.0, False
     for top in tops:
         row, below, is_named = rows[top], rows[top + 1 :], has_name(rows[top], names)
-        if as_title < _LEAST * best and not is_named:
+        if as_title < _LEAST * found.odds and not is_named:
             as_title = 0  # no row without a name could win now, so it need not be weighed
             continue
         if width > 1 or is_named:  # files that were joined repeat their header
             below = [other for other in below if other != row]
         cells = _cells(row, below, names)
-        odds = max(as_title, _LEAST) * _as_header(row, cells, min(len(below), _NEAR))
-        # Only plain names make a title of all the rest, or of rows that look like data.
-        is_plain = _names_in(cells) > 1
-        if odds > best and (is_plain or (not is_under_data and (below or not top))):
-            found, best = Header(top, odds, is_named, is_plain and odds > _SURE_ODDS), odds
+        known = _names_in(cells)
+        odds = max(as_title, _LEAST) * _as_header(row, cells, known, min(len(below), _NEAR))
+        # Only several names make a title of all the rest, or of rows that look like data.
+        if odds > found.odds and (known > 1 or (not is_under_data and (below or not top))):
+            heading = Heading.NAMED if is_named else Heading.GUESSED
+            if is_under_data and found.heading >= Heading.NAMED and _is_example(row, names):
+                found = found._replace(tied=top)
+            else:
+                found = Header(top, odds, Heading.SURE if known > 1 and odds > _SURE else heading)
+        if not top and _is_tied(cells, odds) and (not is_named or _is_example(row, names)):
+            found = found._replace(tied=top)
 
         is_full, is_marked = _filled(row) >= min(width, 3), _is_marked(rows, top, places, names)
         as_title *= _as_title(cells, is_full, is_marked, is_under_data)
@@ -114,16 +119,16 @@ def find_header(
     return found
 
 
-def _as_header(row: list[str], cells: list[_Cell], near: int) -> float:
+def _as_header(row: list[str], cells: list[_Cell], known: int, near: int) -> float:
     if _numbers_its_columns(row):
         return 1e6
     odds = [cell.odds("header" if len(cells) > 1 else "lone_header") for cell in cells]
     kinds = {cell.kind for cell in cells}
-    if _names_in(cells) or ("caption" in kinds and "repeat" not in kinds):
+    if known or ("caption" in kinds and "repeat" not in kinds):
         return _joint(odds, _BESIDE_A_NAME)
     if sum(cell.kind != "empty" for cell in cells) == 1 < len(cells):  # a line of the title
         return 0
-    if len({language_named(cell.text) for cell in cells} - {None}) > 1:  # "it" alone is a word
+    if _names_languages(cells):
         return _LANGUAGES * _joint(odds, 0)
     # A text and its translation are short together, which the cells' own odds do not show.
     twins = set.intersection(*(cell.twins for cell in cells)) if len(cells) > 1 else ()
@@ -142,6 +147,22 @@ def _names_in(cells: list[_Cell]) -> int:
     """A sure one counts as two."""
     kinds = {_key(cell.text): cell.kind for cell in cells}.values()
     return 2 * countOf(kinds, Name.SURE) + countOf(kinds, Name.USUAL)
+
+
+def _is_tied(cells: list[_Cell], odds: float) -> bool:
+    if odds > 1 and (_names_languages(cells) or any(cell.kind == "caption" for cell in cells)):
+        return False
+    return len(cells) > 1 and _TIE[0] < odds < _TIE[1]
+
+
+def _names_languages(cells: list[_Cell]) -> bool:
+    return len({language_named(cell.text) for cell in cells} - {None}) > 1  # "it" alone is a word
+
+
+def _is_example(row: list[str], names: Mapping[str, Name]) -> bool:
+    """A text, and a label that happens to be a known name."""
+    kinds = [_kind(text, names) for text in row]
+    return sum(isinstance(kind, Name) for kind in kinds) == 1 and bool({*kinds} & {*_WORDED[1:]})
 
 
 def _filled(row: list[str]) -> int:
@@ -206,7 +227,7 @@ def _cell(text: str, below: list[str], names: Mapping[str, Name], is_first: bool
     elif is_first and not text:
         kind = "corner"
     alike = {n for n in new if new[n] in (kind, *_ALSO_LIKE.get(kind, ()))}
-    trust = min(len(near), _TRUST)
+    trust = len(near) if has_labels and kind in ("word", "misfit") else min(len(near), _TRUST)
     share = (trust * len(alike) / max(len(near), 1) + _WEIGHTS[kind].data) / (trust + 1)
     shorter = {n for n in new if (kind, new[n]) == ("phrase", "word")}
     return _Cell(text[:_LONGEST_NAME], kind, share, set() if has_labels else alike | shorter)

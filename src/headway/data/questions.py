@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from headway.data.cells import Table, cell_text, shown, without_returns
+from headway.data.cells import Heading, Table, cell_text, shown, without_returns
 from headway.data.columns import Columns, Finder, only, remembered
 from headway.data.dataset import Dataset, Example, group_column, read_with_target
 from headway.data.inputs import Inputs, blank_faults, inputs_of, single
@@ -27,7 +27,8 @@ def read_asked(
 ) -> Inputs:
     """Questions to answer, from the one `context` if there is one."""
     table = read_table(data, options, [*_KNOWN, *remembered(like)], context is None, exact=True)
-    is_meant = table.is_named or is_table(data, options)  # else it is a text with commas in it
+    # Otherwise it is a text with commas in it.
+    is_meant = table.heading >= Heading.NAMED or is_table(data, options)
     if context is None and (len(table.header) < 2 or not is_meant):
         raise DataError(
             "A question needs a context. Pass --context, or give each question its own."

@@ -21,7 +21,8 @@ _TYPES = {
     500: "server_error",
 }
 _A_TYPE = re.compile(r"\[|^(constrained-)?str$")  # in the place of a fault
-_FLAG = re.compile(r"(?<![\w-])--([a-z]+(?:-[a-z]+)*)")
+# A command that a message suggests is matched whole, and so keeps its flags.
+_FLAG = re.compile(r"(?<=: )headway .*|(?<![\w-])--([a-z]+(?:-[a-z]+)*)")
 
 
 def encoded(value: Any) -> bytes:
@@ -43,8 +44,7 @@ def reply_to_error(error: Exception, path: str) -> Response:
     if isinstance(error, HTTPException):
         return refusal(error.status_code, error.detail, error.headers)
     if isinstance(error, HeadwayError):
-        advice, *command = str(error).partition("headway train")  # which keeps its flags
-        message = _FLAG.sub(lambda found: found[1].replace("-", "_"), advice) + "".join(command)
+        message = _FLAG.sub(_as_field, str(error))
         return refusal(422 if isinstance(error, LimitError) else mistaken, message)
     if isinstance(error, RequestValidationError):
         return _malformed(error, mistaken)
@@ -52,6 +52,10 @@ def reply_to_error(error: Exception, path: str) -> Response:
     frames = "".join(traceback.format_tb(error.__traceback__))
     logging.getLogger("headway").error("%s in a request:\n%s", type(error).__name__, frames)
     return refusal(500, "The server failed. Its log says where.")
+
+
+def _as_field(found: re.Match[str]) -> str:
+    return found[1].replace("-", "_") if found[1] else found[0]
 
 
 def _malformed(error: RequestValidationError, status: int) -> Response:

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from functools import partial
-from hashlib import file_digest
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +13,9 @@ from filelock import FileLock, Timeout
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from xxhash import xxh3_64
 
 from headway.checkpoint import files
-from headway.checkpoint.checksums import save_tensors, tensor_readers
+from headway.checkpoint.checksums import file_checksum, save_tensors, tensor_readers
 from headway.checkpoint.folder import FORMAT_VERSION
 from headway.config import Config
 from headway.errors import ModelError, TrainingFailed
@@ -101,7 +99,7 @@ class Checkpoint:
             "format_version": FORMAT_VERSION,
             "request": request,
             "overwrite": overwrite,
-            "checksums": {path.name: _checksum(path) for path in self.data.iterdir()},
+            "checksums": {path.name: file_checksum(path) for path in self.data.iterdir()},
             "config": asdict(plan.config),
             "recipe": asdict(plan.recipe),
             "data": plan.data,
@@ -117,15 +115,18 @@ class Checkpoint:
             run = files.read_json(self._run)
             if run["format_version"] > FORMAT_VERSION:
                 raise ModelError(f"{self.folder} was written by a newer Headway. Upgrade.")
-            for name, written in run.get("checksums", {}).items():
-                if _checksum(self.data / name) != written:
-                    raise ValueError(f"data/{name} has changed since it was saved")
             tokenizer = restore(run)
             config, recipe = Config(**run["config"]), Recipe(**run["recipe"])
             plan = Plan(config, tokenizer, recipe, run["data"], run["generation"])
             plan = replace(plan, base=run.get("base"), info=run.get("info", {}))
             asked = {key: run["request"][key] for key in ("task", "sha256", "options")}
             return plan, run["request"] | asked, run["overwrite"]
+
+    def check_data(self) -> None:
+        with self.reading():
+            for name, written in files.read_json(self._run).get("checksums", {}).items():
+                if file_checksum(self.data / name) != written:
+                    raise ValueError(f"data/{name} has changed since it was saved")
 
     def save_state(self, tensors: dict[str, Tensor], numbers: dict[str, Any]) -> None:
         write = partial(save_tensors, tensors, state=json.dumps(numbers))
@@ -156,11 +157,6 @@ class Checkpoint:
             raise ModelError(
                 f"{self.folder} is damaged ({error}). Start afresh: --overwrite without --resume."
             ) from error
-
-
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return file_digest(file, xxh3_64).hexdigest()
 
 
 @contextmanager

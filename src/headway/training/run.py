@@ -172,6 +172,7 @@ class Run:
 
     def _resume(self) -> Plan:
         plan, saved, overwrite = self.checkpoint.load_run()
+        self.checkpoint.check_data()
         self._adopt(saved)
         self.may_replace |= overwrite
         self._check_out()
