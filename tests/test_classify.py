@@ -305,13 +305,22 @@ def test_the_folder_quotes_no_row_and_no_path(bert, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("end", "examples"), [(".,other", 41), ("?,other", 41), ("?,Was it?", 40), (".,topic", 40)]
+    ("end", "is_tied", "examples"),
+    [
+        (".,other", False, 41),
+        ("?,Was it?", False, 40),
+        ("?,other", True, 41),
+        (".,topic", True, 41),
+    ],
 )
-def test_a_first_row_with_a_label_of_its_own_is_never_published(bert, end, examples):
+def test_a_first_row_with_a_label_of_its_own_is_never_published(bert, end, is_tied, examples):
     lines = [f"{row['text']},{row['label']}" for row in reviews(40)]
     Path("bare.csv").write_text("\n".join([f"Did Jo call about her results{end}", *lines]))
-    assert headway.check("classify", "bare.csv")["examples"] == examples
-    train("bare.csv", bert, steps=1)
+    if is_tied:
+        with pytest.raises(headway.DataError, match="could be its header or data"):
+            train("bare.csv", bert, steps=1)
+    assert headway.check("classify", "bare.csv", no_header=is_tied)["examples"] == examples
+    train("bare.csv", bert, steps=1, no_header=is_tied)
     assert "Jo call" not in Path("model/headway.json").read_text()
 
 

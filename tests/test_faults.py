@@ -259,6 +259,13 @@ def test_a_dict_whose_text_is_none_gets_only_an_error(zoo, task):
     assert [bool(each.error) for each in found] == [True, False]
 
 
+def test_a_list_may_hold_translations_as_the_hub_nests_them(zoo):
+    model = headway.load(zoo[ABLE["translate"]], precision="fp32", quiet=True)
+    items = [{"translation": {"de": "gut", "en": "good name"}}]
+    options = {"source_lang": "en", "max_new_tokens": 2}
+    assert model.translate(items, **options) == model.translate(["good name"], **options)
+
+
 def test_a_dict_whose_text_is_none_gets_no_vector(classifier):
     found = classifier.embed([{"note": "", "text": None}, {"note": None, "text": ""}])
     assert [each.error for each in found] == ["the text is blank", None]

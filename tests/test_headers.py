@@ -66,6 +66,7 @@ def test_a_header_in_any_words_is_found(header, rows, times):
         ("apple / banana / title / text / pear / plum", 6),
         (f"Hello,Hallo / {PHRASES}", 4),
         ("Good morning,Guten Morgen / I am hungry.,Ich habe Hunger. / Who is it?,Wer ist da?", 3),
+        (f"Settings,Optionen / English,Deutsch / Español,Français / {PHRASES}", 6),
         ("hello,bonjour / dog,chien / cat,chat", 3),
         ("no,no / it,eso / dog,perro", 3),
         (
@@ -101,8 +102,9 @@ def test_a_rare_short_row_does_not_hide_a_header():
     assert read(f"Englisch,Deutsch{long} / Thanks,Danke{long}").header == ["Englisch", "Deutsch"]
 
 
-def test_one_name_twice_leaves_the_header_in_doubt():
-    assert "Row 1" in read("question,question" + " / the dog,le chien" * 9).notes[0]
+@pytest.mark.parametrize("row", ["question,question", "French,français"])
+def test_one_name_twice_leaves_the_header_in_doubt(row):
+    assert "Row 1" in read(row + " / the dog,le chien" * 9, KNOWN_TO_TRANSLATE).notes[0]
 
 
 @pytest.mark.parametrize("header", ["Translation,Original", "Back,Front"])
@@ -140,6 +142,21 @@ def test_a_row_that_could_be_header_or_data_stops_training_until_that_is_settled
     for options, rows in [({"no_header": True}, 0), ({"text": [lines[0].split(",")[0]]}, 1)]:
         table, *_ = read_with_target("a.csv", LabelOptions(**options), {})
         assert len(table.rows) == len(lines) - rows
+
+
+def test_a_file_to_score_is_read_by_the_likelier_guess():
+    read(
+        "Thank you,Danke"
+        + "".join(f" / A dog runs in park {n},Da rennt ein Hund {n}" for n in "123")
+    )
+    table, *_ = read_with_target("a.csv", LabelOptions(), {"columns": {"text": ["en"]}})
+    assert table.doubt and "Row 1 was taken" in table.notes[0]
+
+
+def test_phrases_above_many_long_texts_leave_no_doubt():
+    rows = "".join(f" / We met and spoke for {n} hours,It took them {n} hours" for n in range(12))
+    table = read("Meeting notes,Key points" + rows)
+    assert (table.header, table.doubt) == (["Meeting notes", "Key points"], "")
 
 
 def test_a_new_value_above_many_labels_leaves_no_doubt():

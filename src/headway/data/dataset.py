@@ -153,7 +153,9 @@ def read_with_target(
     is_file = target is not None and os.access(as_path(target), os.F_OK) and not is_folder(target)
     names = [*usual, *remembered(like), str(options.group or ""), "" if is_file else target or ""]
     table = read_table(data, options, names, columns_needed=not is_file)
-    if table.doubt:  # a wrong guess would lose an example, or make a class of a column's name
+    # A wrong guess could make a class of a column's name. Files to score get only the note, as
+    # they share the training file's options.
+    if table.doubt and not like:
         raise DataError(table.doubt)
     if target is None:
         return table, None, False

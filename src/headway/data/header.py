@@ -75,6 +75,7 @@ class _Cell(NamedTuple):
     kind: _Kind
     share: float  # of cells like it in the column
     twins: set[int]  # the rows below with one that is much like it
+    stands_out: bool = False  # the column has many texts, and none like it
 
     def odds(self, role: str) -> float:
         return float(getattr(_WEIGHTS[self.kind], role)) / self.share
@@ -150,7 +151,8 @@ def _names_in(cells: list[_Cell]) -> int:
 
 
 def _is_tied(cells: list[_Cell], odds: float) -> bool:
-    if odds > 1 and (_names_languages(cells) or any(cell.kind == "caption" for cell in cells)):
+    is_odd = any(cell.stands_out or cell.kind == "caption" for cell in cells)
+    if odds > 1 and (is_odd or _names_languages(cells)):
         return False
     return len(cells) > 1 and _TIE[0] < odds < _TIE[1]
 
@@ -230,7 +232,10 @@ def _cell(text: str, below: list[str], names: Mapping[str, Name], is_first: bool
     trust = len(near) if has_labels and kind in ("word", "misfit") else min(len(near), _TRUST)
     share = (trust * len(alike) / max(len(near), 1) + _WEIGHTS[kind].data) / (trust + 1)
     shorter = {n for n in new if (kind, new[n]) == ("phrase", "word")}
-    return _Cell(text[:_LONGEST_NAME], kind, share, set() if has_labels else alike | shorter)
+    twins = set() if has_labels else alike | shorter
+    return _Cell(
+        text[:_LONGEST_NAME], kind, share, twins, len(new) > _TRUST and not alike | shorter
+    )
 
 
 def _kind(text: str, names: Mapping[str, Name]) -> _Kind:

@@ -80,10 +80,14 @@ def with_blanks(items: Iterable[Any]) -> tuple[list[Any], dict[int, str]]:
     gaps = {
         place: "the text is blank"
         for place, item in enumerate(items)
-        if plain(item) is None or type(item).__name__ in ("NAType", "NaTType")
+        if all(map(_is_gap, item.values() if isinstance(item, Mapping) and item else [item]))
     }
     blank = None if any(isinstance(item, Mapping) for item in items) else ""  # a row, or a text
     return [blank if place in gaps else item for place, item in enumerate(items)], gaps
+
+
+def _is_gap(cell: Any) -> bool:
+    return plain(cell) is None or type(cell).__name__ in ("NAType", "NaTType")
 
 
 def _as_record(number: int, item: Any, like: dict[str, Any] | None) -> dict[str, str]:

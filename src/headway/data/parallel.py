@@ -12,12 +12,12 @@ from headway.data.inputs import blank_faults
 from headway.errors import DataError
 from headway.options import Data, LabelOptions, as_path
 from headway.text.chat import as_messages
-from headway.text.language import CODES, language_code
+from headway.text.language import ENGLISH_NAMES, language_code
 
 SOURCES = "source", "src", "source text", "original", "input", "input text", "text", "sentence"
 _TRANSLATIONS = "target", "tgt", "trg", "target text", "translation", "translated", "output"
 _ON_CARDS = "front", "back", "word", "term", "phrase", "definition", "meaning"
-_LANGUAGES = "en", *(name for name in CODES if len(name) > 3)  # codes are words too: is, it, no
+_LANGUAGES = "en", *ENGLISH_NAMES  # codes are words too: is, it, no
 KNOWN_TO_TRANSLATE = *SOURCES, *_TRANSLATIONS, *_ON_CARDS, *_LANGUAGES
 DOCUMENTS = "document", "article", "dialogue", "dialog", "text", "body", "content", *SOURCES
 _SUMMARIES = (

@@ -12,7 +12,7 @@ from torch import Tensor
 from headway.checkpoint.folder import Bundle
 from headway.checkpoint.stored import Stored
 from headway.config import Config
-from headway.data.inputs import Inputs, read_inputs, single, without_blank_rows
+from headway.data.inputs import Inputs, read_inputs, single
 from headway.data.text import checked_texts
 from headway.engine import Inference
 from headway.nn import Transformer
@@ -121,7 +121,6 @@ class Task(ABC):
             if not any(isinstance(item, Mapping) for item in items):
                 return Inputs.of(checked_texts(items))
             items = [{"text": item} if isinstance(item, str) else item for item in items]
-            return without_blank_rows(self.inputs(items, DataOptions(), usage, like), items)
         return self.inputs(items, DataOptions(), usage, like)
 
     @abstractmethod

@@ -20,19 +20,19 @@ _LANGUAGES = """
 """
 # What the languages call themselves, and what they call English.
 _OWN_NAMES = """
-    ar العربية  bg Български  ca Català  cs Čeština  cy Cymraeg  da Dansk  de Deutsch  el Ελληνικά
-    es Español  et Eesti  eu Euskara  fa فارسی  fi Suomi  fr Français  ga Gaeilge  he עברית
-    hr Hrvatski  hu Magyar  is Íslenska  it Italiano  ja 日本語  ko 한국어  lt Lietuvių  lv Latviešu
-    nl Nederlands  no Norsk  pl Polski  pt Português  ro Română  ru Русский  sk Slovenčina
+    ar العربية  bg Български  ca Català  cs Čeština  cy Cymraeg  da Dansk  de Deutsch
+    el Ελληνικά  es Español  es Espanol  et Eesti  eu Euskara  fa فارسی  fi Suomi
+    fr Français  fr Francais  ga Gaeilge  he עברית  hr Hrvatski  hu Magyar  is Íslenska
+    it Italiano  ja 日本語  ko 한국어  lt Lietuvių  lv Latviešu  nl Nederlands  no Norsk
+    pl Polski  pt Português  pt Portugues  ro Română  ru Русский  sk Slovenčina
     sl Slovenščina  sv Svenska  sw Kiswahili  tr Türkçe  uk Українська  zh 中文
-    en Englisch  en Anglais  en Inglés  en Inglês  en Inglese  en Engels  en Engelsk  en Engelska
-    en Angielski  en Английский  en 英語  en 英语  en 英文  en 영어
+    en Englisch  en Anglais  en Inglés  en Inglês  en Inglese  en Engels  en Engelsk
+    en Engelska  en Angielski  en Английский  en 英語  en 英语  en 英文  en 영어
 """
-CODES = {name.lower(): code for code, name in re.findall(r"(\w+) (\w+)", _OWN_NAMES)} | {
-    spelling.lower(): spellings[0]
-    for spellings in re.findall(r"(\w+) (\w+) (\w+)", _LANGUAGES)
-    for spelling in spellings
-}
+_SPELLINGS = re.findall(r"(\w+) (\w+) (\w+)", _LANGUAGES)
+ENGLISH_NAMES = [name for _, _, name in _SPELLINGS]
+CODES = {name.lower(): spellings[0] for spellings in _SPELLINGS for name in spellings}
+CODES |= {name.lower(): code for code, name in re.findall(r"(\w+) (\w+)", _OWN_NAMES)}
 
 
 def language_code(name: str) -> str:
