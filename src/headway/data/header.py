@@ -164,7 +164,8 @@ def _names_languages(cells: list[_Cell]) -> bool:
 def _is_example(row: list[str], names: Mapping[str, Name]) -> bool:
     """A text, and a label that happens to be a known name."""
     kinds = [_kind(text, names) for text in row]
-    return sum(isinstance(kind, Name) for kind in kinds) == 1 and bool({*kinds} & {*_WORDED[1:]})
+    has_text = any(kind in ("phrase", "prose", "question") for kind in kinds)
+    return has_text and sum(isinstance(kind, Name) for kind in kinds) == 1
 
 
 def _filled(row: list[str]) -> int:
@@ -231,11 +232,9 @@ def _cell(text: str, below: list[str], names: Mapping[str, Name], is_first: bool
     alike = {n for n in new if new[n] in (kind, *_ALSO_LIKE.get(kind, ()))}
     trust = len(near) if has_labels and kind in ("word", "misfit") else min(len(near), _TRUST)
     share = (trust * len(alike) / max(len(near), 1) + _WEIGHTS[kind].data) / (trust + 1)
-    shorter = {n for n in new if (kind, new[n]) == ("phrase", "word")}
-    twins = set() if has_labels else alike | shorter
-    return _Cell(
-        text[:_LONGEST_NAME], kind, share, twins, len(new) > _TRUST and not alike | shorter
-    )
+    twins = alike | {n for n in new if (kind, new[n]) == ("phrase", "word")}
+    stands_out = len(new) > _TRUST and not twins
+    return _Cell(text[:_LONGEST_NAME], kind, share, set() if has_labels else twins, stands_out)
 
 
 def _kind(text: str, names: Mapping[str, Name]) -> _Kind:
