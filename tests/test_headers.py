@@ -131,6 +131,8 @@ def test_a_given_name_may_come_again_as_data(place):
         ("ok,neutral / Loved it,pos / Would not buy again,neg / Amazing!,pos / Too slow,neg", 1),
         ("Meinung,Urteil / Great,pos / Too slow,neg / Not bad,pos", 1),
         ("Thank you,Danke" + " / A dog runs in park #,Ein Hund rennt im Park #" * 3, 1),
+        ("Yes,Ja" + " / A dog runs in park #,Ein Hund rennt im Park #" * 5, 1),
+        ("answer,réponse" + " / dog#,chien#" * 30, 1),
         ("message,team / Wrong size,label" + " / It fell over again #,bug" * 9, 2),
     ],
 )
@@ -142,6 +144,19 @@ def test_a_row_that_could_be_header_or_data_stops_training_until_that_is_settled
     for options, rows in [({"no_header": True}, 0), ({"text": [lines[0].split(",")[0]]}, 1)]:
         table, *_ = read_with_target("a.csv", LabelOptions(**options), {})
         assert len(table.rows) == len(lines) - rows
+
+
+@pytest.mark.parametrize("title", ["Lesson three", "Source:,Survey", "Feedback / "])
+def test_short_cells_under_a_title_could_be_the_header(title):
+    table = read(f"{title} / Quelle,Ziel" + "".join(f" / dog{n},Hund{n}" for n in range(12)))
+    assert table.header == ["Quelle", "Ziel"] or "could be its header or data" in table.doubt
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+def test_a_title_may_be_a_familiar_name(separator):
+    rows = "Avis,Humeur / It fell over again,sad / Fine,glad / I like it a lot,glad"
+    table = read("Feedback /  / " + rows.replace(",", separator))
+    assert (table.header, len(table.rows)) == (["Avis", "Humeur"], 3)
 
 
 def test_a_file_to_score_is_read_by_the_likelier_guess():

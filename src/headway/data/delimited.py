@@ -122,7 +122,8 @@ def _dialect(
     head = list(islice((line for line in lines if line.strip()), 200))
     sample = "".join(head)[:_SAMPLE].replace("\0", "")
     sample = sample[: sample.rfind("\n") + 1] or sample
-    offered = [separator] if separator else _separators(head, tabs, names)
+    has_gap = [bool(line.strip()) for line in lines[:4]] == [True, False, True, True]
+    offered = [separator] if separator else _separators(head, tabs, names, has_gap)
     found = clevercsv.Detector().detect(sample, delimiters=offered) if offered and head else None
     if len(offered) > 1:
         offered = [found.delimiter] if found and found.delimiter else offered
@@ -143,7 +144,7 @@ def _dialect(
     return min(dialects, key=misfits)
 
 
-def _separators(head: list[str], tabs: bool, names: Mapping[str, Name]) -> list[str]:
+def _separators(head: list[str], tabs: bool, names: Mapping[str, Name], has_gap: bool) -> list[str]:
     """Those that could part the columns, and are not just commas in the text. The best first."""
     for line in head[:TITLE_ROWS]:
         cells = {each: line.split(each) for each in _SEPARATORS if each in line}
@@ -151,7 +152,7 @@ def _separators(head: list[str], tabs: bool, names: Mapping[str, Name]) -> list[
         if named:
             return named
     if has_name(head[:1], names) and not set(head[0]) & set(_SEPARATORS):  # a header, or a title
-        return [each for each in _SEPARATORS if _is_table(head[1:], each, names)]
+        return [each for each in _SEPARATORS if _is_table(head[1:], each, names, has_gap)]
     steady = {}
     for each in _SEPARATORS:
         widths = Counter(map(len, csv.reader(head, delimiter=each)))
@@ -164,8 +165,8 @@ def _separators(head: list[str], tabs: bool, names: Mapping[str, Name]) -> list[
     return [each for each in steady if steady[each] == max(steady.values())]
 
 
-def _is_table(lines: list[str], separator: str, names: Mapping[str, Name]) -> bool:
-    """All as wide as the first, which is a header."""
+def _is_table(lines: list[str], separator: str, names: Mapping[str, Name], has_gap: bool) -> bool:
+    """All as wide as the first, which is a header or has an empty line above it."""
     rows = list(csv.reader(lines, delimiter=separator))
     if len(rows) < 3 or len(widths := set(map(len, rows))) > 1 or widths == {1}:
         return False
@@ -174,7 +175,7 @@ def _is_table(lines: list[str], separator: str, names: Mapping[str, Name]) -> bo
     rows = [[cell.strip() for cell in row] for row in rows]
     rows = list(filter(any, rows))
     header = find_header(rows, range(len(rows)), names) if rows else Header()
-    return header.row == 0 and header.odds > _LIKELY
+    return has_gap or (header.row == 0 and header.odds > _LIKELY)
 
 
 def _parse(

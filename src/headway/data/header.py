@@ -54,12 +54,14 @@ _ALSO_LIKE: dict[_Kind, tuple[_Kind, ...]] = {
     "question": ("prose", "phrase"),
 }
 _WORDED = "word", "phrase", "prose", "question"
+_BRIEF = "word", "phrase", "misfit", "corner"
 _ORDINARY = 0.1  # a row is data if this share of the next ones are its twins
 _LANGUAGES = 20  # a factor for a row that names two
 _NARROW, _FULL, _FULL_AGAIN, _MARKED = 0.1, 0.001, 0.2, 3000  # factors on a title row's odds
 _LEAST = 1e-9  # for a whole title, so that the surest names outweigh any
 _SURE = 4000  # two names give more only if both suit their columns
-_TIE = 0.3, 30  # between these odds, a first row may be the header or data
+_UNLIKELY, _LIKELY = 0.3, 30  # between these odds, a row may be the header or data
+_LIKELY_BY_LENGTH = 100  # where nothing but the length of its texts speaks for a header
 _BESIDE_A_NAME = 0.05  # the least odds of a cell, since one name makes any header likely
 
 
@@ -75,7 +77,8 @@ class _Cell(NamedTuple):
     kind: _Kind
     share: float  # of cells like it in the column
     twins: set[int]  # the rows below with one that is much like it
-    stands_out: bool = False  # the column has many texts, and none like it
+    has_labels: bool = False  # in its column
+    stands_out: bool = False  # as a caption, or above many texts with none like it
 
     def odds(self, role: str) -> float:
         return float(getattr(_WEIGHTS[self.kind], role)) / self.share
@@ -93,7 +96,7 @@ def find_header(rows: list[list[str]], places: Sequence[int], names: Mapping[str
         top = next((top for top in named if _filled(rows[top]) >= min(width, 2)), named[0])
         return Header(top, inf, Heading.SURE)
 
-    found, as_title, is_under_data = Header(), 1.0, False
+    found, as_title, is_under_data, has_begun = Header(), 1.0, False, False
     for top in tops:
         row, below, is_named = rows[top], rows[top + 1 :], has_name(rows[top], names)
         if as_title < _LEAST * found.odds and not is_named:
@@ -101,22 +104,30 @@ def find_header(rows: list[list[str]], places: Sequence[int], names: Mapping[str
             continue
         if width > 1 or is_named:  # files that were joined repeat their header
             below = [other for other in below if other != row]
-        cells = _cells(row, below, names)
-        known = _names_in(cells)
-        odds = max(as_title, _LEAST) * _as_header(row, cells, known, min(len(below), _NEAR))
+        cells, near = _cells(row, below, names), min(len(below), _NEAR)
+        known, is_example = _names_in(cells), _is_example(row, names)
+        is_full, is_marked = _filled(row) >= min(width, 3), _is_marked(rows, top, places, names)
+        odds = 0 if is_marked and not is_full else _as_header(row, cells, known, near)
+        odds *= max(as_title, _LEAST)
+        heading = Heading.NAMED if is_named else Heading.GUESSED
+        is_doubtful = _is_doubtful(cells, odds, is_example, near)
+
         # Only several names make a title of all the rest, or of rows that look like data.
         if odds > found.odds and (known > 1 or (not is_under_data and (below or not top))):
-            heading = Heading.NAMED if is_named else Heading.GUESSED
-            if is_under_data and found.heading >= Heading.NAMED and _is_example(row, names):
+            if is_under_data and found.heading >= Heading.NAMED and is_example:
                 found = found._replace(tied=top)
+            elif known > 1 and odds > _SURE:
+                found = Header(top, odds, Heading.SURE)
             else:
-                found = Header(top, odds, Heading.SURE if known > 1 and odds > _SURE else heading)
-        if not top and _is_tied(cells, odds) and (not is_named or _is_example(row, names)):
-            found = found._replace(tied=top)
+                found = Header(top, odds, heading, top if is_doubtful else None)
+        elif found.row is None and is_full and not is_marked and not has_begun:
+            # Most tables with a title have a header too.
+            is_likely = odds > _UNLIKELY or (top > 0 and all(x.kind in _BRIEF for x in cells))
+            found = Header(tied=top if is_likely and len(cells) > 1 else None)
 
-        is_full, is_marked = _filled(row) >= min(width, 3), _is_marked(rows, top, places, names)
         as_title *= _as_title(cells, is_full, is_marked, is_under_data)
         is_under_data = is_full and not is_marked
+        has_begun |= is_under_data
     return found
 
 
@@ -132,8 +143,7 @@ def _as_header(row: list[str], cells: list[_Cell], known: int, near: int) -> flo
     if _names_languages(cells):
         return _LANGUAGES * _joint(odds, 0)
     # A text and its translation are short together, which the cells' own odds do not show.
-    twins = set.intersection(*(cell.twins for cell in cells)) if len(cells) > 1 else ()
-    return 0 if len(twins) > _ORDINARY * near else _joint(odds, 0)
+    return 0 if _twins(cells) > _ORDINARY * near else _joint(odds, 0)
 
 
 def _as_title(cells: list[_Cell], is_full: bool, is_marked: bool, is_under_data: bool) -> float:
@@ -150,11 +160,21 @@ def _names_in(cells: list[_Cell]) -> int:
     return 2 * countOf(kinds, Name.SURE) + countOf(kinds, Name.USUAL)
 
 
-def _is_tied(cells: list[_Cell], odds: float) -> bool:
-    is_odd = any(cell.stands_out or cell.kind == "caption" for cell in cells)
-    if odds > 1 and (is_odd or _names_languages(cells)):
+def _is_doubtful(cells: list[_Cell], odds: float, is_example: bool, near: int) -> bool:
+    """Whether a row that won as the header could be data all the same."""
+    known = _names_in(cells)
+    if len(cells) < 2 or _names_languages(cells):
         return False
-    return len(cells) > 1 and _TIE[0] < odds < _TIE[1]
+    if known and not is_example:
+        return known == 1 and 2 * _twins(cells) > near  # a list of words may hold any name
+    if any(cell.stands_out for cell in cells):
+        return False
+    return odds < (_LIKELY if known or any(x.has_labels for x in cells) else _LIKELY_BY_LENGTH)
+
+
+def _twins(cells: list[_Cell]) -> int:
+    """How many of the next rows are much like this one."""
+    return len(set.intersection(*(cell.twins for cell in cells))) if len(cells) > 1 else 0
 
 
 def _names_languages(cells: list[_Cell]) -> bool:
@@ -232,9 +252,10 @@ def _cell(text: str, below: list[str], names: Mapping[str, Name], is_first: bool
     alike = {n for n in new if new[n] in (kind, *_ALSO_LIKE.get(kind, ()))}
     trust = len(near) if has_labels and kind in ("word", "misfit") else min(len(near), _TRUST)
     share = (trust * len(alike) / max(len(near), 1) + _WEIGHTS[kind].data) / (trust + 1)
-    twins = alike | {n for n in new if (kind, new[n]) == ("phrase", "word")}
-    stands_out = len(new) > _TRUST and not twins
-    return _Cell(text[:_LONGEST_NAME], kind, share, set() if has_labels else twins, stands_out)
+    twins = alike | {n for n in new if new[n] == "word" and kind in ("phrase", Name.USUAL)}
+    stands_out = kind == "caption" or (len(new) > _TRUST and not twins and kind != "key")
+    twins = set() if has_labels else twins
+    return _Cell(text[:_LONGEST_NAME], kind, share, twins, has_labels, stands_out)
 
 
 def _kind(text: str, names: Mapping[str, Name]) -> _Kind:
