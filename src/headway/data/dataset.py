@@ -155,7 +155,8 @@ def read_with_target(
     table = read_table(data, options, names, columns_needed=not is_file)
     # A wrong guess could make a class of a column's name. Files to score get only the note, as
     # they share the training file's options.
-    if table.doubt and not like:
+    is_settled = target and not target.isdecimal() and matches(table, target)
+    if table.doubt and not like and not is_settled:
         raise DataError(table.doubt)
     if target is None:
         return table, None, False

@@ -17,7 +17,7 @@ _SEPARATORS = "\t,;|"
 _SAMPLE = 8_000  # characters; detection is slow
 _ENDING = re.compile(r"\r\n?|\n")
 _ESCAPE = re.compile(r"""\\([\\"\t,;|\n])?""")
-_LIKELY = 20  # to one
+_TABLE_ODDS = 20  # for a header, that make a title of the known name above it
 _NO_SEPARATOR = "\x1f"  # for a single column
 
 
@@ -168,6 +168,7 @@ def _separators(head: list[str], tabs: bool, names: Mapping[str, Name], has_gap:
 def _is_table(lines: list[str], separator: str, names: Mapping[str, Name], has_gap: bool) -> bool:
     """All as wide as the first, which is a header or has an empty line above it."""
     rows = list(csv.reader(lines, delimiter=separator))
+    rows = rows[:-1] if 3 < len(rows) < len(lines) else rows  # the sample may end inside a cell
     if len(rows) < 3 or len(widths := set(map(len, rows))) > 1 or widths == {1}:
         return False
     if any(cell.startswith(" ") for cell in rows[0]):
@@ -175,7 +176,7 @@ def _is_table(lines: list[str], separator: str, names: Mapping[str, Name], has_g
     rows = [[cell.strip() for cell in row] for row in rows]
     rows = list(filter(any, rows))
     header = find_header(rows, range(len(rows)), names) if rows else Header()
-    return has_gap or (header.row == 0 and header.odds > _LIKELY)
+    return has_gap or (header.row == 0 and header.odds > _TABLE_ODDS)
 
 
 def _parse(

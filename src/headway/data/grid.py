@@ -54,8 +54,8 @@ def from_grid(
     if found.tied is not None:
         table.doubt = (
             f"Row {places[found.tied] + 1} of {name} could be its header or data: "
-            f"{_quoted(sample[found.tied])}. Name the header's columns in --text and --target, "
-            "or pass --no-header if there is none."
+            f"{_quoted(sample[found.tied])}. Name the header's columns in --text and --target. "
+            "If there is none, pass --no-header and give their positions, as in --text 1."
         )
     table.faults = {place - start: fault for place, fault in faults.items() if place >= start}
     return _evened(table, separator)

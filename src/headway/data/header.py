@@ -60,8 +60,8 @@ _LANGUAGES = 20  # a factor for a row that names two
 _NARROW, _FULL, _FULL_AGAIN, _MARKED = 0.1, 0.001, 0.2, 3000  # factors on a title row's odds
 _LEAST = 1e-9  # for a whole title, so that the surest names outweigh any
 _SURE = 4000  # two names give more only if both suit their columns
-_UNLIKELY, _LIKELY = 0.3, 30  # between these odds, a row may be the header or data
-_LIKELY_BY_LENGTH = 100  # where nothing but the length of its texts speaks for a header
+_UNLIKELY, _LIKELY = 0.3, 30  # odds beyond which a row is plainly data, or plainly the header
+_LIKELY_BY_LENGTH = 100  # the same, where only its shortness speaks for a header
 _BESIDE_A_NAME = 0.05  # the least odds of a cell, since one name makes any header likely
 
 
@@ -78,10 +78,25 @@ class _Cell(NamedTuple):
     share: float  # of cells like it in the column
     twins: set[int]  # the rows below with one that is much like it
     has_labels: bool = False  # in its column
-    stands_out: bool = False  # as a caption, or above many texts with none like it
+    stands_out: bool = False  # a name above labels or numbers, or none of many texts is like it
 
-    def odds(self, role: str) -> float:
-        return float(getattr(_WEIGHTS[self.kind], role)) / self.share
+    @property
+    def weights(self) -> _Weights:
+        return _WEIGHTS[self.kind]
+
+
+class _Row(NamedTuple):
+    top: int
+    cells: list[_Cell]
+    near: int  # how many rows below it were looked at
+    as_header: float  # its odds, whatever is above it
+    is_full: bool
+    is_marked: bool  # as a title
+    is_example: bool  # a text, and a label that happens to be a known name
+
+    @property
+    def is_like_data(self) -> bool:
+        return self.is_full and not self.is_marked
 
 
 def has_name(cells: Collection[str], names: Collection[str]) -> bool:
@@ -96,47 +111,60 @@ def find_header(rows: list[list[str]], places: Sequence[int], names: Mapping[str
         top = next((top for top in named if _filled(rows[top]) >= min(width, 2)), named[0])
         return Header(top, inf, Heading.SURE)
 
-    found, as_title, is_under_data, has_begun = Header(), 1.0, False, False
+    found, as_title, weighed = Header(), 1.0, list[_Row]()
     for top in tops:
-        row, below, is_named = rows[top], rows[top + 1 :], has_name(rows[top], names)
-        if as_title < _LEAST * found.odds and not is_named:
+        is_named = has_name(rows[top], names)
+        if as_title < _LEAST * found.odds and not is_named and not _follows_gap(places, top):
             as_title = 0  # no row without a name could win now, so it need not be weighed
             continue
-        if width > 1 or is_named:  # files that were joined repeat their header
-            below = [other for other in below if other != row]
-        cells, near = _cells(row, below, names), min(len(below), _NEAR)
-        known, is_example = _names_in(cells), _is_example(row, names)
-        is_full, is_marked = _filled(row) >= min(width, 3), _is_marked(rows, top, places, names)
-        odds = 0 if is_marked and not is_full else _as_header(row, cells, known, near)
-        odds *= max(as_title, _LEAST)
-        heading = Heading.NAMED if is_named else Heading.GUESSED
-        is_doubtful = _is_doubtful(cells, odds, is_example, near)
-
+        row = _weigh(rows, top, places, names, width)
+        known, odds = _names_in(row.cells), _with_title(row, as_title, weighed)
+        is_under_data = bool(weighed) and weighed[-1].is_like_data
         # Only several names make a title of all the rest, or of rows that look like data.
-        if odds > found.odds and (known > 1 or (not is_under_data and (below or not top))):
-            if is_under_data and found.heading >= Heading.NAMED and is_example:
+        if odds > found.odds and (known > 1 or (not is_under_data and (row.near or not top))):
+            if is_under_data and found.heading >= Heading.NAMED and row.is_example:
                 found = found._replace(tied=top)
             elif known > 1 and odds > _SURE:
                 found = Header(top, odds, Heading.SURE)
             else:
-                found = Header(top, odds, heading, top if is_doubtful else None)
-        elif found.row is None and is_full and not is_marked and not has_begun:
-            # Most tables with a title have a header too.
-            is_likely = odds > _UNLIKELY or (top > 0 and all(x.kind in _BRIEF for x in cells))
-            found = Header(tied=top if is_likely and len(cells) > 1 else None)
-
-        as_title *= _as_title(cells, is_full, is_marked, is_under_data)
-        is_under_data = is_full and not is_marked
-        has_begun |= is_under_data
+                heading = Heading.NAMED if is_named else Heading.GUESSED
+                found = Header(top, odds, heading, top if _could_be_data(row, odds) else None)
+        elif _could_be_header(row, found, weighed, _follows_gap(places, top)):
+            found = found._replace(tied=top)
+        as_title *= _as_title(row, is_under_data)
+        weighed.append(row)
     return found
 
 
-def _as_header(row: list[str], cells: list[_Cell], known: int, near: int) -> float:
+def _weigh(
+    rows: list[list[str]], top: int, places: Sequence[int], names: Mapping[str, Name], width: int
+) -> _Row:
+    row, below = rows[top], rows[top + 1 :]
+    if width > 1 or has_name(row, names):  # files that were joined repeat their header
+        below = [other for other in below if other != row]
+    cells, near = _cells(row, below, names), min(len(below), _NEAR)
+    is_marked = _is_marked_as_title(rows, top, places, names)
+    odds = 0 if is_marked and _filled(row) < min(width, 2) else _as_header(row, cells, near)
+    is_full = _filled(row) >= min(width, 3)
+    return _Row(top, cells, near, odds, is_full, is_marked, _is_text_and_label(row, names))
+
+
+def _with_title(row: _Row, as_title: float, above: list[_Row]) -> float:
+    """The odds that the row is the header, and all above it the title."""
+    known = _names_in(row.cells)
+    if known > 1 and not any(each.is_full for each in above):
+        as_title = max(as_title, _NARROW**2)  # however many lines it has
+    elif not known and row.as_header <= 1:
+        as_title = min(as_title, 1)  # a title makes no header of an ordinary row
+    return row.as_header * max(as_title, _LEAST)
+
+
+def _as_header(row: list[str], cells: list[_Cell], near: int) -> float:
     if _numbers_its_columns(row):
         return 1e6
-    odds = [cell.odds("header" if len(cells) > 1 else "lone_header") for cell in cells]
+    odds = [(x.weights.header if cells[1:] else x.weights.lone_header) / x.share for x in cells]
     kinds = {cell.kind for cell in cells}
-    if known or ("caption" in kinds and "repeat" not in kinds):
+    if _names_in(cells) or ("caption" in kinds and "repeat" not in kinds):
         return _joint(odds, _BESIDE_A_NAME)
     if sum(cell.kind != "empty" for cell in cells) == 1 < len(cells):  # a line of the title
         return 0
@@ -146,12 +174,12 @@ def _as_header(row: list[str], cells: list[_Cell], known: int, near: int) -> flo
     return 0 if _twins(cells) > _ORDINARY * near else _joint(odds, 0)
 
 
-def _as_title(cells: list[_Cell], is_full: bool, is_marked: bool, is_under_data: bool) -> float:
-    odds = _joint([cell.odds("title") for cell in cells], 0)
-    odds *= (_FULL_AGAIN if is_under_data else _FULL) if is_full else _NARROW
-    if is_marked:
+def _as_title(row: _Row, is_under_data: bool) -> float:
+    odds = _joint([cell.weights.title / cell.share for cell in row.cells], 0)
+    odds *= (_FULL_AGAIN if is_under_data else _FULL) if row.is_full else _NARROW
+    if row.is_marked:
         return odds * _MARKED
-    return min(odds, 1) if is_full else odds  # rows of data must not add up to a title
+    return min(odds, 1) if row.is_full else odds  # rows of data must not add up to a title
 
 
 def _names_in(cells: list[_Cell]) -> int:
@@ -160,16 +188,33 @@ def _names_in(cells: list[_Cell]) -> int:
     return 2 * countOf(kinds, Name.SURE) + countOf(kinds, Name.USUAL)
 
 
-def _is_doubtful(cells: list[_Cell], odds: float, is_example: bool, near: int) -> bool:
-    """Whether a row that won as the header could be data all the same."""
-    known = _names_in(cells)
+def _could_be_data(row: _Row, odds: float) -> bool:
+    """Of a row that won as the header."""
+    cells, known = row.cells, _names_in(row.cells)
     if len(cells) < 2 or _names_languages(cells):
         return False
-    if known and not is_example:
-        return known == 1 and 2 * _twins(cells) > near  # a list of words may hold any name
+    if known and not row.is_example:  # a list of words may hold any name, but seldom begins so
+        languages = sum(language_named(cell.text) is not None for cell in cells)
+        return known == 1 and languages != 1 and 2 * _twins(cells) > row.near
     if any(cell.stands_out for cell in cells):
         return False
     return odds < (_LIKELY if known or any(x.has_labels for x in cells) else _LIKELY_BY_LENGTH)
+
+
+def _could_be_header(row: _Row, found: Header, above: list[_Row], follows_gap: bool) -> bool:
+    """Of a row that did not win."""
+    if len(row.cells) < 2 or not row.is_like_data:
+        return False
+    if any(each.is_like_data for each in above):  # those may be a title as wide as the table
+        return follows_gap and found.heading < Heading.SURE and row.as_header > _LIKELY
+    # Most tables with a title have a header too.
+    is_brief = bool(above) and all(cell.kind in _BRIEF for cell in row.cells)
+    return found.row is None and (row.as_header > _UNLIKELY or is_brief)
+
+
+def _follows_gap(places: Sequence[int], top: int) -> bool:
+    """Which the next row does not."""
+    return 0 < top < len(places) - 1 and places[top + 1] - 1 == places[top] > places[top - 1] + 1
 
 
 def _twins(cells: list[_Cell]) -> int:
@@ -181,8 +226,7 @@ def _names_languages(cells: list[_Cell]) -> bool:
     return len({language_named(cell.text) for cell in cells} - {None}) > 1  # "it" alone is a word
 
 
-def _is_example(row: list[str], names: Mapping[str, Name]) -> bool:
-    """A text, and a label that happens to be a known name."""
+def _is_text_and_label(row: list[str], names: Mapping[str, Name]) -> bool:
     kinds = [_kind(text, names) for text in row]
     has_text = any(kind in ("phrase", "prose", "question") for kind in kinds)
     return has_text and sum(isinstance(kind, Name) for kind in kinds) == 1
@@ -197,10 +241,10 @@ def _numbers_its_columns(row: list[str]) -> bool:
     return list(filter(None, row)) == [str(n) for n in range(max(2, _filled(row)))]
 
 
-def _is_marked(
+def _is_marked_as_title(
     rows: list[list[str]], top: int, places: Sequence[int], names: Collection[str]
 ) -> bool:
-    """As a title: by a gap that the next rows lack, a year above known names, or a colon."""
+    """By a gap that the next rows lack, a year above known names, or a colon."""
     cells, (own, *others) = list(filter(None, rows[top])), places[top : top + 6]
     if len(others) > 1 and others[0] - own > 1 and others[-1] - others[0] < len(others):
         # A header, or any row of a short typed file, may have a gap after it too.
@@ -253,7 +297,11 @@ def _cell(text: str, below: list[str], names: Mapping[str, Name], is_first: bool
     trust = len(near) if has_labels and kind in ("word", "misfit") else min(len(near), _TRUST)
     share = (trust * len(alike) / max(len(near), 1) + _WEIGHTS[kind].data) / (trust + 1)
     twins = alike | {n for n in new if new[n] == "word" and kind in ("phrase", Name.USUAL)}
-    stands_out = kind == "caption" or (len(new) > _TRUST and not twins and kind != "key")
+    if has_labels or has_numbers:  # a label may end in "?" too
+        is_name = isinstance(kind, Name) and len(near) > _TRUST
+        stands_out = is_name or (kind == "caption" and (has_numbers or " " in text))
+    else:
+        stands_out = len(new) > _TRUST and not twins and kind != "key"
     twins = set() if has_labels else twins
     return _Cell(text[:_LONGEST_NAME], kind, share, twins, has_labels, stands_out)
 
