@@ -159,6 +159,61 @@ def test_a_title_may_be_a_familiar_name(separator):
     assert (table.header, len(table.rows)) == (["Avis", "Humeur"], 3)
 
 
+def reviews(times, end=""):
+    return "".join(
+        f" / It fell over on day {n} of the trip,{'ab'[n % 2]}{end}" for n in range(times)
+    )
+
+
+def test_a_header_with_an_unnamed_column_and_a_gap_below_is_no_title():
+    table = read("text,label, / " + reviews(30, ",2024-01-02"))
+    assert (table.header, table.doubt) == (["text", "label", ""], "")
+
+
+@pytest.mark.parametrize("title", ["Customer feedback / All regions / ", "My training data / "])
+def test_a_title_makes_no_header_of_an_ordinary_row(title):
+    table = read(f"{title} / It was the only one to come in time,c" + reviews(60))
+    assert (table.has_header, table.doubt) == (False, "")
+
+
+def test_a_long_title_does_not_hide_familiar_names():
+    title = "".join(f"Prepared by support team {n} for all of us / " for n in range(19))
+    assert read(f"{title}Review,Sentiment" + reviews(60)).header == ["Review", "Sentiment"]
+
+
+def test_a_title_as_wide_as_the_table_is_not_trusted_as_its_header():
+    table = read("Exported by,Anna / Date,2026-03-01 /  / Bewertung,Stimmung" + reviews(100))
+    assert "Row 4 of a.csv could be its header or data" in table.doubt
+
+
+def test_a_title_above_cells_that_span_lines_is_passed_over():
+    rows = "".join(f' / "A: Hi {n} / B: Hello / A: Bye",They meet {n}' for n in range(90))
+    assert read("Reviews /  / Transcript,Title" + rows).header == ["Transcript", "Title"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "What did you think?,Sentiment" + reviews(30),
+        "English,Hausa" + "".join(f" / dog{n},kare{n}" for n in range(30)),
+    ],
+)
+def test_one_familiar_name_can_leave_no_doubt(text):
+    table = read(text, KNOWN_TO_TRANSLATE)
+    assert (len(table.rows), table.doubt) == (30, "")
+
+
+def test_a_label_that_ends_in_a_question_mark_loses_no_row():
+    table = read("I think my payment was cancelled.,reverted?" + reviews(60))
+    assert table.doubt or len(table.rows) == 61
+
+
+def test_naming_the_target_settles_the_header():
+    assert read("What was it like?,Class / Great,pos / Too slow,neg / Not bad,pos").doubt
+    table, target, _ = read_with_target("a.csv", LabelOptions(target="class"), {})
+    assert (len(table.rows), target) == (3, 1)
+
+
 def test_a_file_to_score_is_read_by_the_likelier_guess():
     read(
         "Thank you,Danke"
