@@ -241,6 +241,8 @@ def test_a_new_value_above_many_labels_leaves_no_doubt():
         ("Englisch,Deutsch", ["en", "de"]),
         ("Français,Anglais", ["fr", "en"]),
         ("中文,英文", ["zh", "en"]),
+        ("English word,German translation", ["en", "de"]),
+        ("English (US),German (CH)", ["en", "de"]),
     ],
 )
 def test_languages_are_known_by_their_own_names(header, languages):

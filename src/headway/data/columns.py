@@ -28,6 +28,7 @@ _PAIRS = [
 ]
 _ASIDE_NAME = re.compile(r"(.* )?(id|idx|index|uuid|url|date|timestamp)|(unnamed|predicted) .*")
 _ASIDE_CELL = re.compile(r"https?://\S+|\d{1,4}([-/.])\d\d?\1\d{1,4}([ T][\d:.+\-Z APM]+)?")
+_BESIDE_A_LANGUAGE = "text", "sentence", "phrase", "word", "translation"
 _OTHER_ROLES = "pair", "context", "target"
 _SAMPLE = 1000  # rows
 
@@ -81,9 +82,9 @@ def name_key(name: str) -> str:
 
 
 def language_named(name: str) -> str | None:
-    """`de` for a column called de, de-DE, text_de or German."""
-    words = [word for word in name_key(name).split() if word not in ("text", "sentence")]
-    regional = re.fullmatch("[a-z]{2}[-_][A-Z]{2}", name.strip())
+    """`de` for a column called de, de-DE, text_de, German or German (CH)."""
+    words = [word for word in name_key(name).split() if word not in _BESIDE_A_LANGUAGE]
+    regional = re.fullmatch(r"[a-z]{2}[-_][A-Z]{2}|[^\W_]+ \([A-Z]{2}\)", name.strip())
     return CODES.get(words[0]) if (len(words) == 1 or regional) and words[0] != "id" else None
 
 
