@@ -203,8 +203,16 @@ def test_one_familiar_name_can_leave_no_doubt(text):
     assert (len(table.rows), table.doubt) == (30, "")
 
 
-def test_a_label_that_ends_in_a_question_mark_loses_no_row():
-    table = read("I think my payment was cancelled.,reverted?" + reviews(60))
+@pytest.mark.parametrize(
+    "row",
+    [
+        "I think my payment was cancelled.,reverted?",
+        "I think my payment was cancelled.,Topic",
+        "i think my payment was cancelled,topic",
+    ],
+)
+def test_a_label_that_looks_like_a_heading_loses_no_row(row):
+    table = read(row + reviews(60))
     assert table.doubt or len(table.rows) == 61
 
 

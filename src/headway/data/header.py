@@ -23,6 +23,7 @@ _COLUMNS = 30  # of the rest, only those with known names are looked at
 _NEAR = 50  # cells that show what a column is like
 _TRUST = 8  # they count as no more than so many, or one odd cell of data would weigh too much
 _LONGEST_NAME = 300
+_FULL_STOPS = ".!。"
 _YEAR = re.compile(r"(?<!\S)(19|20)\d\d(?!\S)")
 
 
@@ -78,7 +79,7 @@ class _Cell(NamedTuple):
     share: float  # of cells like it in the column
     twins: set[int]  # the rows below with one that is much like it
     has_labels: bool = False  # in its column
-    stands_out: bool = False  # a name above labels or numbers, or none of many texts is like it
+    stands_out: bool = False  # a capitalized name above labels, or none of many texts is like it
 
     @property
     def weights(self) -> _Weights:
@@ -196,9 +197,13 @@ def _could_be_data(row: _Row, odds: float) -> bool:
     if known and not row.is_example:  # a list of words may hold any name, but seldom begins so
         languages = sum(language_named(cell.text) is not None for cell in cells)
         return known == 1 and languages != 1 and 2 * _twins(cells) > row.near
-    if any(cell.stands_out for cell in cells):
+    if any(x.stands_out for x in cells) and not any(_is_statement(x) for x in cells):
         return False
     return odds < (_LIKELY if known or any(x.has_labels for x in cells) else _LIKELY_BY_LENGTH)
+
+
+def _is_statement(cell: _Cell) -> bool:
+    return cell.kind == "prose" and cell.text[-1] in _FULL_STOPS
 
 
 def _could_be_header(row: _Row, found: Header, above: list[_Row], follows_gap: bool) -> bool:
@@ -298,7 +303,7 @@ def _cell(text: str, below: list[str], names: Mapping[str, Name], is_first: bool
     share = (trust * len(alike) / max(len(near), 1) + _WEIGHTS[kind].data) / (trust + 1)
     twins = alike | {n for n in new if new[n] == "word" and kind in ("phrase", Name.USUAL)}
     if has_labels or has_numbers:  # a label may end in "?" too
-        is_name = isinstance(kind, Name) and len(near) > _TRUST
+        is_name = isinstance(kind, Name) and len(near) > _TRUST and not text.islower()
         stands_out = is_name or (kind == "caption" and (has_numbers or " " in text))
     else:
         stands_out = len(new) > _TRUST and not twins and kind != "key"
@@ -317,7 +322,7 @@ def _kind(text: str, names: Mapping[str, Name]) -> _Kind:
         return "prose"
     if text[-1] == ":":
         return "key"
-    words, ends = text.split(), text[-1] in ".!。"
+    words, ends = text.split(), text[-1] in _FULL_STOPS
     if (text[0].isdecimal() and len(words) < 4) or is_number(text) or _YEAR.search(text):
         return "number"
     if len(words) > 3 or (ends and len(text) > 6):  # "Nr." is no sentence
