@@ -173,10 +173,12 @@ def _is_table(lines: list[str], separator: str, names: Mapping[str, Name], has_g
         return False
     if any(cell.startswith(" ") for cell in rows[0]):
         return False
+    if has_gap:
+        return True
     rows = [[cell.strip() for cell in row] for row in rows]
     rows = list(filter(any, rows))
     header = find_header(rows, range(len(rows)), names) if rows else Header()
-    return has_gap or (header.row == 0 and header.odds > _TABLE_ODDS)
+    return header.row == 0 and header.odds > _TABLE_ODDS
 
 
 def _parse(

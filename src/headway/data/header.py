@@ -87,8 +87,8 @@ class _Cell(NamedTuple):
 
 
 class _Row(NamedTuple):
-    top: int
     cells: list[_Cell]
+    known: int  # names in it
     near: int  # how many rows below it were looked at
     as_header: float  # its odds, whatever is above it
     is_full: bool
@@ -119,7 +119,7 @@ def find_header(rows: list[list[str]], places: Sequence[int], names: Mapping[str
             as_title = 0  # no row without a name could win now, so it need not be weighed
             continue
         row = _weigh(rows, top, places, names, width)
-        known, odds = _names_in(row.cells), _with_title(row, as_title, weighed)
+        known, odds = row.known, _with_title(row, as_title, weighed)
         is_under_data = bool(weighed) and weighed[-1].is_like_data
         # Only several names make a title of all the rest, or of rows that look like data.
         if odds > found.odds and (known > 1 or (not is_under_data and (row.near or not top))):
@@ -144,28 +144,27 @@ def _weigh(
     if width > 1 or has_name(row, names):  # files that were joined repeat their header
         below = [other for other in below if other != row]
     cells, near = _cells(row, below, names), min(len(below), _NEAR)
-    is_marked = _is_marked_as_title(rows, top, places, names)
-    odds = 0 if is_marked and _filled(row) < min(width, 2) else _as_header(row, cells, near)
+    known, is_marked = _names_in(cells), _is_marked_as_title(rows, top, places, names)
+    odds = 0 if is_marked and _filled(row) < min(width, 2) else _as_header(row, cells, known, near)
     is_full = _filled(row) >= min(width, 3)
-    return _Row(top, cells, near, odds, is_full, is_marked, _is_text_and_label(row, names))
+    return _Row(cells, known, near, odds, is_full, is_marked, _is_text_and_label(row, names))
 
 
 def _with_title(row: _Row, as_title: float, above: list[_Row]) -> float:
     """The odds that the row is the header, and all above it the title."""
-    known = _names_in(row.cells)
-    if known > 1 and not any(each.is_full for each in above):
+    if row.known > 1 and not any(each.is_full for each in above):
         as_title = max(as_title, _NARROW**2)  # however many lines it has
-    elif not known and row.as_header <= 1:
+    elif not row.known and row.as_header <= 1:
         as_title = min(as_title, 1)  # a title makes no header of an ordinary row
     return row.as_header * max(as_title, _LEAST)
 
 
-def _as_header(row: list[str], cells: list[_Cell], near: int) -> float:
+def _as_header(row: list[str], cells: list[_Cell], known: int, near: int) -> float:
     if _numbers_its_columns(row):
         return 1e6
     odds = [(x.weights.header if cells[1:] else x.weights.lone_header) / x.share for x in cells]
     kinds = {cell.kind for cell in cells}
-    if _names_in(cells) or ("caption" in kinds and "repeat" not in kinds):
+    if known or ("caption" in kinds and "repeat" not in kinds):
         return _joint(odds, _BESIDE_A_NAME)
     if sum(cell.kind != "empty" for cell in cells) == 1 < len(cells):  # a line of the title
         return 0
@@ -191,7 +190,7 @@ def _names_in(cells: list[_Cell]) -> int:
 
 def _could_be_data(row: _Row, odds: float) -> bool:
     """Of a row that won as the header."""
-    cells, known = row.cells, _names_in(row.cells)
+    cells, known = row.cells, row.known
     if len(cells) < 2 or _names_languages(cells):
         return False
     if known and not row.is_example:  # a list of words may hold any name, but seldom begins so
